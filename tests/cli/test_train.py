@@ -42,6 +42,13 @@ def test_progress_goes_to_standard_error_and_the_result_to_standard_output(comma
     assert json.loads(capfd.readouterr().out) == expected
 
 
+def test_data_with_a_part_held_out_is_read_and_described_once(command, capfd):
+    assert command("--eval-data", "held-out") == 0
+    out, err = capfd.readouterr()
+    assert "Accuracy on held-out" in out
+    assert (err.count("sums.jsonl: 8 problems"), err.count("6 problems to train on, 2 held out")) == (1, 1)
+
+
 def test_flags_may_repeat_and_replace_the_recipes_values(command):
     for name in "abc":
         write_rows(Path(f"{name}.jsonl"), HELD_OUT)

@@ -5,7 +5,7 @@ import json
 import logging
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Annotated, Any
@@ -63,6 +63,8 @@ def _is_row(value: Any) -> bool:
 class ProblemSet:
     name: str
     problems: list[Problem]
+    held_out: list[Problem] = field(default_factory=list)
+    """What `--eval-data held-out` took from the training data."""
 
     def __len__(self) -> int:
         return len(self.problems)
@@ -83,34 +85,35 @@ def load_training(settings: DataSettings, need_answer: bool = True) -> ProblemSe
     """The problems of every source in `data`, one after another, less any that are held out."""
     if not settings.data:
         raise QarlError("--data is required, and cannot be empty. Give a file, a hub data set, or arithmetic.")
-    problems = _joined(settings, need_answer)
-    if any(map(_is_held_out, settings.eval_data)):
-        total, (problems, held_out) = len(problems), split(problems)
-        repeats = total - len(problems) - len(held_out)
-        log.info("%d problems to train on, %d held out, %d repeats removed.", len(problems), len(held_out), repeats)
-    return ProblemSet("training data", problems)
+    problems = [problem for each in _load(settings, settings.data, need_answer, held_out=False) for problem in each]
+    if not any(map(_is_held_out, settings.eval_data)):
+        return ProblemSet("training data", problems)
+    kept, held_out = split(problems)
+    repeats = len(problems) - len(kept) - len(held_out)
+    log.info("%d problems to train on, %d held out, %d repeats removed.", len(kept), len(held_out), repeats)
+    return ProblemSet("training data", kept, held_out)
 
 
-def load_evaluation(settings: DataSettings, need_answer: bool = True) -> dict[str, ProblemSet]:
-    """A set for each source in `eval_data`, by name."""
+def load_evaluation(
+    settings: DataSettings, need_answer: bool = True, training: ProblemSet | None = None
+) -> dict[str, ProblemSet]:
+    """A set for each source in `eval_data`, by name. Without `training`, a held-out set costs a reading of `data`."""
     named = [source for source in settings.eval_data if not _is_held_out(source)]
-    if len(named) < len(settings.eval_data) and not settings.data:
-        raise QarlError(
-            f"{HELD_OUT} is a part of a run's training data. Give a run folder and no column flags, or name files."
-        )
+    if len(named) < len(settings.eval_data) and training is None:
+        if not settings.data:
+            raise QarlError(
+                f"{HELD_OUT} is a part of a run's training data. Give a run folder and no column flags, or name files."
+            )
+        training = load_training(settings, need_answer)
     loaded = iter(_load(settings, named, need_answer, held_out=True))
     return {
-        name: ProblemSet(name, split(_joined(settings, need_answer))[1] if _is_held_out(source) else next(loaded))
+        name: ProblemSet(name, training.held_out if training and _is_held_out(source) else next(loaded))
         for name, source in zip(set_names(settings.eval_data), settings.eval_data, strict=True)
     }
 
 
 def _is_held_out(source: Source) -> bool:
     return isinstance(source, str) and source == HELD_OUT
-
-
-def _joined(settings: DataSettings, need_answer: bool) -> list[Problem]:
-    return [problem for problems in _load(settings, settings.data, need_answer, held_out=False) for problem in problems]
 
 
 def _load(settings: DataSettings, sources: Sequence[Source], need_answer: bool, held_out: bool) -> list[list[Problem]]:

@@ -64,7 +64,7 @@ def run_training(settings: TrainSettings, callback: Callback | None = None) -> t
 
 def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: Ranks) -> tuple[Run, Examples]:
     training = load_training(settings, settings.needs_answer)
-    evaluation = load_evaluation(settings, settings.needs_answer)
+    evaluation = load_evaluation(settings, settings.needs_answer, training)
     warn_of_overlap(training, evaluation)
     ranks.require_same({"evaluation data": {name: each.fingerprint for name, each in evaluation.items()}})
     config = settings.model_dump(exclude={"data", "eval_data"}) | {"out": user_path(settings.out).absolute()}
