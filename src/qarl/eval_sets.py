@@ -94,7 +94,7 @@ def evaluate_sets(model: str, settings: EvalSetSettings) -> dict[str, Any]:
         engine = Engine.of(transformer, folder, settings)
         results = {}
         for name, problems in encoded.items():
-            evaluation = grade_rollouts(rewarder, problems, _sample(engine, name, problems, sampling))
+            evaluation = grade_rollouts(rewarder, problems, _sample(engine, name, problems, sampling), sampling.samples)
             results[name] = _figures(evaluation) | {"skipped": len(sets[name]) - len(problems)}
             logger.info("%s: accuracy %.1f%%", name, 100 * evaluation.summary.accuracy)
     shown = ("scheme", "samples_per_prompt", "temperature", "top_k", "top_p", "max_new_tokens", "seed")

@@ -6,8 +6,8 @@ from qarl.ranks import ALONE, Ranks
 from qarl.records import Problem, Rollout
 from qarl.rollout.engine import Engine
 from qarl.rollout.sampling import Sampling
+from qarl.tasks.accuracy import Summary, summarize
 from qarl.tasks.rewards import Rewarder
-from qarl.tasks.scores import Summary, summarize
 
 Encoded = list[tuple[Problem, list[int]]]
 
@@ -30,12 +30,13 @@ def evaluate(
     rollouts = engine.generate(
         [ids for _, ids in problems[share]], sampling.model_copy(update={"first_prompt": share.start})
     )
-    return grade_rollouts(rewarder, problems[share], rollouts, ranks)
+    return grade_rollouts(rewarder, problems[share], rollouts, sampling.samples, ranks)
 
 
-def grade_rollouts(rewarder: Rewarder, problems: Encoded, rollouts: list[Rollout], ranks: Ranks = ALONE) -> Evaluation:
-    """`rollouts` holds as many for each of this rank's problems, problem by problem. The result covers all ranks."""
-    n = max(ranks.gather(len(rollouts) // max(len(problems), 1)))
+def grade_rollouts(
+    rewarder: Rewarder, problems: Encoded, rollouts: list[Rollout], n: int, ranks: Ranks = ALONE
+) -> Evaluation:
+    """`rollouts` holds `n` for each of this rank's problems, problem by problem. The result covers all ranks."""
     pending = rewarder.submit([problem for problem, _ in problems for _ in range(n)], rollouts)
     rewards, rollouts = rewarder.collect(ranks.gather(pending.settled())), ranks.join(rollouts)
     summary = summarize([rewards.correct[start : start + n] for start in range(0, len(rollouts), n)])

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 PAGE_SIZE = 16
+"""Tokens in a page of the cache. `kPageSize` in csrc/kernels.h must be the same."""
 
 Message = dict[str, Any]
 Prompt = str | list[Message]

@@ -17,12 +17,11 @@ from rollout.vllm_standin import connected, exported
 from training import runs
 
 import qarl
-from qarl.errors import QarlError
+from qarl.errors import QarlError, StepFailed
 from qarl.model.folder import ModelFolder
 from qarl.rollout.sampling import Sampling
 from qarl.rollout.vllm import starting, transfer
 from qarl.rollout.vllm.generation import sample
-from qarl.rollout.vllm.sampler import SamplerDown
 
 MENDED = ("--worker-extension-cls", "integration.vllm_mends.Extension")
 NCCL = (
@@ -129,10 +128,10 @@ class TestAnUnmendedServer:
         assert kinds == {(False, False), (True, False), (True, True)}
 
     def test_a_stale_version_and_another_runs_weights_are_refused(self, served, sampler):
-        with pytest.raises(SamplerDown, match="comes from the weights"):
+        with pytest.raises(StepFailed, match="comes from the weights"):
             rollouts_of(sampler, version=1)
         served.connect().load(0)
-        with pytest.raises(SamplerDown, match="comes from the weights"):
+        with pytest.raises(StepFailed, match="comes from the weights"):
             rollouts_of(sampler)
 
     def test_an_update_that_fails_half_way_spoils_the_next_but_not_our_retry(

@@ -15,6 +15,8 @@ both_optimizers = pytest.mark.parametrize("kind", ["adamw", "muon"])
 def make(**settings):
     generator = torch.Generator().manual_seed(0)
     parameters = {name: torch.nn.Parameter(torch.randn(shape, generator=generator)) for name, shape in SHAPES.items()}
+    for parameter in parameters.values():
+        parameter.grad = torch.zeros_like(parameter)
     return parameters, Optimizer(parameters, {"matrix", "experts"}, OptimizerSettings.parse({"lr": 0.01, **settings}))
 
 

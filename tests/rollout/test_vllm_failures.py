@@ -15,7 +15,7 @@ from training import runs
 
 import qarl
 from qarl.cli import main
-from qarl.errors import QarlError
+from qarl.errors import QarlError, StepFailed
 from qarl.export.live import LiveExport
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
@@ -23,7 +23,6 @@ from qarl.model.plan import make_plan
 from qarl.model.settings import QuantSettings
 from qarl.model.transformer import Transformer
 from qarl.rollout.sampling import Sampling
-from qarl.rollout.vllm.sampler import SamplerDown
 from qarl.training.settings import TrainSettings
 
 RELOAD, GENERATE = "reload_weights", "/inference/v1/generate"
@@ -125,7 +124,7 @@ def test_a_later_updates_failure_waits_for_the_next_rollout(connect, server):
     sampler.load(0)
     server.faults["/pause"] = ["drop"] * 3
     sampler.load(1)
-    with pytest.raises(SamplerDown, match="did not take the weights"):
+    with pytest.raises(StepFailed, match="did not take the weights"):
         sample(sampler, 1)
     assert len(server.requests) == 1, "the probe alone"
 
@@ -142,7 +141,7 @@ def test_a_rollout_of_other_weights_is_refused(connect, server, cause):
         server.change_choice = lambda choice: (
             choice | {"weight_versions": [*choice["weight_versions"], {"version": ""}]}
         )
-    with pytest.raises(SamplerDown, match="comes from the weights"):
+    with pytest.raises(StepFailed, match="comes from the weights"):
         sample(sampler, 5 if cause == "stale" else 4)
 
 
@@ -159,7 +158,7 @@ def test_an_incomplete_response_is_refused(connect, server, change, message):
     sampler = connect()
     sampler.load(0)
     server.change_choice = lambda choice: choice | change
-    with pytest.raises(SamplerDown, match=message):
+    with pytest.raises(StepFailed, match=message):
         sample(sampler)
 
 
@@ -169,7 +168,7 @@ def test_a_server_that_fails_while_sampling_ends_the_step(connect, server, fault
     sampler.load(0)
     sampler.server.timeout = 0.2 if fault == "hang" else 60
     server.faults[GENERATE] = [fault]
-    with pytest.raises(SamplerDown, match=message):
+    with pytest.raises(StepFailed, match=message):
         sample(sampler)
 
 
@@ -186,7 +185,7 @@ def test_a_server_with_too_little_room_is_not_left_to_cut_responses_short(connec
     server.model["max_model_len"] = 5
     sampler = connect()
     sampler.load(0)
-    with pytest.raises(SamplerDown, match="6 tokens, above its --max-model-len"):
+    with pytest.raises(StepFailed, match="6 tokens, above its --max-model-len"):
         sample(sampler)
 
 
@@ -280,6 +279,6 @@ def test_bad_settings_are_refused(settings, message):
 @pytest.mark.slow
 def test_a_run_whose_server_fails_saves_its_last_step(tiny_model, server, tmp_path):
     server.faults[RELOAD] = [None, 500, 500, 500]
-    with pytest.raises(SamplerDown):
+    with pytest.raises(StepFailed):
         runs.train(tiny_model(), tmp_path, sampler="vllm", vllm_url=server.url)
     assert [path.name for path in tmp_path.glob("checkpoints/step-*")] == ["step-000001"]

@@ -47,9 +47,9 @@ def train(out, steps=6, scores=None, during=lambda step: None, **values):
             state = {"total": state["total"] * 1.1 + step}
             run.record(step, {"reward/mean": weight.mean().item()}, [rollout(step)])
             score = (scores or {}).get(step)
-            if run.save_is_due(step, score) or stop.requested or step == steps:
+            if run.save_is_due(step, score) or stop.signal or step == steps:
                 run.save(step, tensors, state, score)
-            if stop.requested:
+            if stop.signal:
                 return
         run.publish_model(lambda folder: save_file({"weight": weight}, folder / "model.safetensors"))
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from qarl.errors import QarlError
-from qarl.model.config import ModelConfig
+from qarl.model.config import ModelConfig, adapter_names
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import pieces
 from qarl.model.saving import write_tensors
@@ -53,7 +53,8 @@ def _modules(config: ModelConfig, masters: dict[str, Tensor]) -> dict[str, tuple
     """A and B of each of peft's modules."""
 
     def factors(name: str) -> tuple[Tensor, Tensor]:
-        return masters[f"{name}.lora_A.weight"], masters[f"{name}.lora_B.weight"]
+        a, b = adapter_names(name)
+        return masters[a], masters[b]
 
     modules = {name: factors(name) for name in _dense(config)}
     for name in config.projections:

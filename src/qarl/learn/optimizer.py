@@ -20,7 +20,7 @@ EPS = 1e-8
 
 
 class Optimizer:
-    """Updates this rank's rows of the parameters from their `.grad`, which it makes if missing and never replaces.
+    """Updates this rank's rows of the parameters from their `.grad`, which it never replaces.
 
     `matrices` names those that Muon takes, if the settings ask for it. `muon_dtype` is the type of Muon's matrix
     products: by default fp32 on a CPU, where bf16 is often emulated, and bf16 elsewhere.
@@ -42,8 +42,6 @@ class Optimizer:
         self._adamw: dict[float, list[str]] = {}  # by weight decay
         self._state: dict[str, Tensor] = {}
         for name, parameter in named_parameters.items():
-            if parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
             if settings.optimizer == "muon" and name in matrices:
                 self._muon.append(name)
                 self._state[f"{name}.momentum"] = torch.zeros_like(parameter, dtype=torch.bfloat16)
@@ -70,18 +68,22 @@ class Optimizer:
             lr = self._settings.lr_at(run_step)
             for weight_decay, names in self._adamw.items():
                 self._step_adamw(names, lr, weight_decay, excess)
-            muon_update(
-                [self._parameters[name] for name in self._muon],
-                self._grads(self._muon),
-                self._states(self._muon, "momentum"),
-                lr=lr,
-                weight_decay=self._settings.weight_decay,
-                grad_multiplier=1 / excess,
-                dtype=self._muon_dtype,
-                ranks=self._ranks,
-            )
+            if self._muon:
+                self._step_muon(lr, excess)
         torch._foreach_zero_(grads)
         return norm
+
+    def _step_muon(self, lr: float, excess: float) -> None:
+        muon_update(
+            [self._parameters[name] for name in self._muon],
+            self._grads(self._muon),
+            self._states(self._muon, "momentum"),
+            lr=lr,
+            weight_decay=self._settings.weight_decay,
+            grad_multiplier=1 / excess,
+            dtype=self._muon_dtype,
+            ranks=self._ranks,
+        )
 
     def _step_adamw(self, names: list[str], lr: float, weight_decay: float, excess: float) -> None:
         adamw(

@@ -18,6 +18,12 @@ def block_of(name: str) -> str:
     return EMBEDDING if name.startswith(EMBEDDING) else FINAL_NORM
 
 
+def adapter_names(name: str) -> tuple[str, str]:
+    """Of a weight's low-rank factors A and B."""
+    layer = name.removesuffix(".weight")
+    return f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"
+
+
 @dataclass(frozen=True)
 class Experts:
     count: int
@@ -84,6 +90,16 @@ class ModelConfig:
         shapes |= {FINAL_NORM: (self.width,), self.head: (self.vocabulary, self.width)}
         biases = {f"{name}.bias": shape[:1] for name, shape in self.projections.items() if self.has_bias(name)}
         return {f"{name}.weight": shape for name, shape in shapes.items()} | biases
+
+    def trained_shapes(self, lora_rank: int) -> dict[str, tuple[int, ...]]:
+        """Every weight, or with a rank the two factors of each projection."""
+        if not lora_rank:
+            return self.shapes
+        return {
+            factor: (*stack, *shape)
+            for name, (*stack, n, k) in self.projections.items()
+            for factor, shape in zip(adapter_names(name), ((lora_rank, k), (n, lora_rank)), strict=True)
+        }
 
     def has_bias(self, name: str) -> bool:
         return name.rpartition(".")[2] in self.biased

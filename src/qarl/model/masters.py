@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from qarl.kernels.protocol import Kernels
+from qarl.model.config import adapter_names
 from qarl.model.folder import ModelFolder
 from qarl.model.parameters import Parameters
 from qarl.ranks import ALONE, Ranks
@@ -67,17 +68,16 @@ class Adapters(_Trained):
         }
         self._whole: dict[str, Tensor] = {}
         """The backward needs both factors whole. They are small, so every rank keeps them as `value` last saw them."""
-        random = torch.Generator().manual_seed(seed)
-        for name, (*stack, n, k) in source.config.projections.items():
-            a, b = _factors(f"{name}.weight")
-            self._whole[a] = (torch.rand(*stack, rank, k, generator=random) * 2 - 1) * k**-0.5
-            self._whole[b] = torch.zeros(*stack, n, rank)
+        random, shapes = torch.Generator().manual_seed(seed), source.config.trained_shapes(rank)
+        for a, b in map(adapter_names, source.config.projections):
+            self._whole[a] = (torch.rand(shapes[a], generator=random) * 2 - 1) * shapes[a][-1] ** -0.5
+            self._whole[b] = torch.zeros(shapes[b])
         super().__init__(self._whole, self._whole.__getitem__, kernels, ranks)
         self.matrices = set(self.parameters)
 
     def value(self, name: str) -> Tensor:
         """All ranks call this together."""
-        a, b = _factors(name)
+        a, b = adapter_names(name)
         if a not in self.parameters:
             return self._frozen[name]
         for factor in (a, b):
@@ -90,14 +90,9 @@ class Adapters(_Trained):
         """Embeddings, norms and biases are frozen."""
 
     def add_product(self, name: str, grad: Tensor, x: Tensor, offsets: Tensor | None) -> None:
-        (a, b), gradients = _factors(name), self._gradients
+        (a, b), gradients = adapter_names(name), self._gradients
         if a in self.parameters:
             through_b = gradients.matmul(grad, self._whole[b].to(grad.dtype), offsets)
             through_a = gradients.matmul(x, self._whole[a].mT.contiguous().to(x.dtype), offsets)
             gradients.add_product(self.store.gradient(a), through_b, x, offsets)
             gradients.add_product(self.store.gradient(b), grad, through_a, offsets)
-
-
-def _factors(name: str) -> tuple[str, str]:
-    layer = name.removesuffix(".weight")
-    return f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"

@@ -153,8 +153,7 @@ class Engine:
 
     def _rollout(self, prompt: _Prompt, response: _Response, sampling: Sampling, version: int) -> Rollout:
         tokens = response.tokens
-        text = self.decode(tokens[:-1] if tokens[-1] in self.ends and not sampling.ignore_eos else tokens)
-        text = sampling.before_stop(text)
+        text = sampling.text_of(tokens, self.decode, self.ends)
         logprobs = torch.tensor(response.logprobs, dtype=torch.float32)
         return Rollout(
             prompt.tokens, tokens, logprobs, text, response.finished, version, response.entropy / len(tokens)

@@ -1,5 +1,7 @@
 """How tokens are drawn."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from pydantic import Field
@@ -24,8 +26,9 @@ class Sampling(SamplingSettings):
         key = (self.step, self.first_prompt + prompt, sample)
         return np.random.Generator(np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=key)))
 
-    def before_stop(self, text: str) -> str:
-        """A response's text, up to the first stop string in it."""
+    def text_of(self, tokens: list[int], decode: Callable[[list[int]], str], ends: frozenset[int]) -> str:
+        """A response's text, without its end token and up to the first stop string in it."""
+        text = decode(tokens[:-1] if tokens[-1] in ends and not self.ignore_eos else tokens)
         return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
 
 

@@ -22,10 +22,6 @@ class StopRequest:
     signal: int | None = None
     """The number of the signal that asked. A command then exits with 128 plus it."""
 
-    @property
-    def requested(self) -> bool:
-        return self.signal is not None
-
     def agreed(self, ranks: Ranks) -> bool:
         """Whether any rank has been asked. A signal reaches each at another moment, and all must stop at one step."""
         first = next(filter(None, ranks.gather(self.signal)), None)

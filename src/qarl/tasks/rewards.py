@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from qarl.errors import QarlError
+from qarl.errors import QarlError, StepFailed
 from qarl.records import Problem, Rollout
 from qarl.tasks.graders import GRADE_SECONDS
 from qarl.tasks.reward_settings import RewardSettings
@@ -20,10 +20,6 @@ logger = logging.getLogger(__name__)
 
 _OWN_METRICS = ("mean", "failures", "timeouts", "none", "no_answer", "overlong")
 _USER_SECONDS = 30.0
-
-
-class RewardDown(QarlError):
-    """A user's reward failed on every response."""
 
 
 @dataclass(frozen=True)
@@ -137,7 +133,7 @@ class Rewarder:
         if not failures or scorer.builtin:
             return
         if len(failures) == len(outcomes):
-            raise RewardDown(f"the reward {name} failed on every response:\n{failures[0].reason.rstrip()}")
+            raise StepFailed(f"the reward {name} failed on every response:\n{failures[0].reason.rstrip()}")
         if name not in self._warned:
             self._warned.add(name)
             logger.warning(

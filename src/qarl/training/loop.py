@@ -3,12 +3,11 @@
 from collections.abc import Callable
 from typing import Any
 
-from qarl.rollout.vllm.sampler import SamplerDown
+from qarl.errors import StepFailed
 from qarl.run.folder import RunFolder
 from qarl.run.logs import Row, strict
 from qarl.run.progress import show_progress
 from qarl.run.signals import deferred_stop
-from qarl.tasks.rewards import RewardDown
 from qarl.training.advice import Adviser
 from qarl.training.clock import Clock
 from qarl.training.evaluator import Evaluator
@@ -59,8 +58,7 @@ def run_loop(trainer: Trainer, evaluator: Evaluator, run: RunFolder, steps: int,
             progress.doing("training")
             try:
                 metrics, responses = train_step(trainer, step)
-            except (RewardDown, SamplerDown):
-                # Grading comes before the update, so the weights are still the last step's.
+            except StepFailed:
                 if run.step:
                     save(run.history()[-1])
                 raise

@@ -31,7 +31,7 @@ _SAVINGS: dict[str, dict[str, object]] = {
 
 def estimate(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int = 1) -> dict[str, float]:
     """One rank's bytes at the peak, by what holds them."""
-    total, trained = sum(map(math.prod, config.shapes.values())), trained_shapes(config, settings)
+    total, trained = sum(map(math.prod, config.shapes.values())), config.trained_shapes(settings.lora_rank)
     count = sum(map(math.prod, trained.values()))
     muon = sum(map(math.prod, muon_shapes(config, settings)))
     sampled = learned = packed_bytes(config, make_plan(config, settings))
@@ -76,20 +76,10 @@ def available_memory(sharers: int = 1) -> float:
     return min(room, memory_limit() / sharers)
 
 
-def trained_shapes(config: ModelConfig, settings: TrainSettings) -> dict[str, tuple[int, ...]]:
-    if not (rank := settings.lora_rank):
-        return config.shapes
-    return {
-        f"{name}.{side}": (*stack, *shape)
-        for name, (*stack, n, k) in config.projections.items()
-        for side, shape in (("A", (rank, k)), ("B", (n, rank)))
-    }
-
-
 def muon_shapes(config: ModelConfig, settings: TrainSettings) -> list[tuple[int, ...]]:
     if settings.optimizer != "muon":
         return []
-    return list((trained_shapes(config, settings) if settings.lora_rank else config.projections).values())
+    return list((config.trained_shapes(settings.lora_rank) if settings.lora_rank else config.projections).values())
 
 
 def packed_bytes(config: ModelConfig, plan: Plan) -> float:

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 from qarl.learn.packing import micro_batches
 from qarl.model.config import EMBEDDING, ModelConfig
 from qarl.model.plan import Plan, bf16_plan, make_plan
-from qarl.training.memory import muon_shapes, packed_bytes, trained_shapes
+from qarl.training.memory import muon_shapes, packed_bytes
 from qarl.training.settings import TrainSettings
 
 
@@ -14,7 +14,8 @@ def traffic(
     config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int, on_cpus: bool = False
 ) -> dict[str, float]:
     """The bytes that one rank sends in a step in which every response is of full length, and is trained."""
-    trained, updates = sum(map(math.prod, trained_shapes(config, settings).values())), settings.updates_per_step
+    trained = sum(map(math.prod, config.trained_shapes(settings.lora_rank).values()))
+    updates = settings.updates_per_step
 
     def replica(plan: Plan) -> float:
         coded = {name: scheme for name, scheme in plan.items() if name != EMBEDDING}

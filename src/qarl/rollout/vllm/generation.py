@@ -37,8 +37,7 @@ def sample(
         _check(choice, label)
         tokens = choice["token_ids"]
         logprobs = torch.tensor([each["logprob"] for each in choice["logprobs"]["content"]], dtype=torch.float32)
-        text = folder.decode(tokens[:-1] if tokens[-1] in ends else tokens)
-        text = sampling.before_stop(text)
+        text = sampling.text_of(tokens, folder.decode, ends)
         return Rollout(prompt, tokens, logprobs, text, choice["finish_reason"] == "stop", version, entropy=math.nan)
 
     answer = server.post("/inference/v1/generate", token_ids=prompt, sampling_params=parameters)

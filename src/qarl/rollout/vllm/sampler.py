@@ -9,7 +9,7 @@ import secrets
 from collections.abc import Iterator
 from multiprocessing.pool import ThreadPool
 
-from qarl.errors import QarlError
+from qarl.errors import StepFailed
 from qarl.model.folder import ModelFolder
 from qarl.ranks import Ranks
 from qarl.records import Rollout
@@ -17,10 +17,6 @@ from qarl.rollout.sampling import Sampling
 from qarl.rollout.vllm.generation import sample
 from qarl.rollout.vllm.server import Server, ServerError
 from qarl.rollout.vllm.updater import Updater
-
-
-class SamplerDown(QarlError):
-    """No rollouts could be had. The step has changed nothing yet."""
 
 
 class VllmSampler:
@@ -42,7 +38,7 @@ class VllmSampler:
     def stream(
         self, prompts: list[list[int]], sampling: Sampling, version: int = 0
     ) -> Iterator[tuple[int, list[Rollout]]]:
-        """Its end is collective: if the server fails one rank, all raise `SamplerDown`."""
+        """Its end is collective: if the server fails one rank, all raise `StepFailed`."""
         failure = self.failure
         try:
             if prompts and not failure:
@@ -51,7 +47,7 @@ class VllmSampler:
             failure = str(error)
         if cause := next(filter(None, self.ranks.gather(failure)), None):
             remedy = "See its log, mend it, and run this command again to resume."
-            raise SamplerDown(f"the vLLM server at {self.server.url} failed: {cause}. {remedy}")
+            raise StepFailed(f"the vLLM server at {self.server.url} failed: {cause}. {remedy}")
 
     def close(self) -> None:
         if self.updater:

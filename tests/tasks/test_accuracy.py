@@ -5,7 +5,7 @@ import random
 import pytest
 
 from qarl.errors import QarlError
-from qarl.tasks.scores import pass_at_k, summarize
+from qarl.tasks.accuracy import pass_at_k, summarize
 
 
 @pytest.mark.parametrize("right", range(7))
