@@ -19,7 +19,8 @@ Every setting of `qarl train` is a flag (`--max-new-tokens 64`), a key of a [rec
 switch is turned off as in `--no-memory-check`.
 
 A [resumed run](runs.md#stopping-and-resuming) may change the settings marked †, and may be made longer. It must keep
-the rest. `--data` is compared by content, so its files may move.
+the rest. `--data` is compared by content, so its files may move. `--eval-data held-out` changes that content, and so
+cannot be added or dropped.
 """
 
 

@@ -1,6 +1,7 @@
-"""A reward with TRL's signature: one call for a batch, one number for each completion.
+r"""A reward with TRL's signature: one call for a batch, one number for each completion.
 
-qarl train quickstart --reward math examples/trl_reward.py:brevity --reward-weights 1 0.1
+qarl train quickstart --out runs/brevity --max-new-tokens 48 \
+    --reward math examples/trl_reward.py:brevity --reward-weights 1 0.1
 """
 
 from typing import Any

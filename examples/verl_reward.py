@@ -1,6 +1,6 @@
 """A reward with verl's signature: one call for each response.
 
-qarl train quickstart --reward examples/verl_reward.py:compute_score
+qarl train quickstart --out runs/verl-reward --reward examples/verl_reward.py:compute_score
 """
 
 import re

@@ -19,9 +19,9 @@ class SamplingSettings(Settings):
     temperature: float = Field(1.0, ge=0, le=1e4)
     """The sampling temperature. 0 is greedy, which only evaluation allows."""
     top_k: int = Field(0, ge=-1)
-    """Sample among this many tokens only; 0 or -1 is all. Only evaluation allows it."""
+    """Sample among this many tokens only; 0 or -1 is all. Training refuses it; `qarl eval` allows it."""
     top_p: float = Field(1.0, gt=0, le=1)
-    """Sample among the likeliest tokens that add up to this probability. Only evaluation allows it."""
+    """Sample among the likeliest tokens that add up to this probability. Training refuses any but 1."""
     stop: OneOrMore[Annotated[str, Field(min_length=1)]] = Field(default_factory=list)
     """Strings that end a response, as base models need. The graded text stops before them."""
     seed: int = Field(0, ge=0, lt=2**63)

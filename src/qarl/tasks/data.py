@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 class DataSettings(Settings):
     data: list[Any] = []  # noqa: RUF012
-    """The problems to train on: files, hub data sets as OWNER/NAME:CONFIG:SPLIT, or the built-in `arithmetic`."""
+    """Required. The problems to train on: files, hub data sets as OWNER/NAME:CONFIG:SPLIT, or `arithmetic`."""
     eval_data: Annotated[list[Any], Incidental] = []  # noqa: RUF012
     """The problems to evaluate on, each set apart. `held-out` is a part of --data; `arithmetic` is its test split."""
     prompt_column: list[str] = []  # noqa: RUF012

@@ -30,9 +30,9 @@ class Adviser:
             )
         if self._mean("band/dropped_later") > 0.5:
             self._warn(
-                "the trust band drops most responses after a step's first update, so their sampling is wasted. Lower "
-                "--updates-per-step or --lr. With TBPO, short responses need a wider band: raise --tbpo-eps-high, "
-                "--tbpo-delta-low and --tbpo-delta-high."
+                "the trust band drops most responses after a step's first update, so their sampling is wasted. With "
+                "TBPO, widen it: raise --tbpo-eps-high, --tbpo-delta-low and --tbpo-delta-high. Or lower "
+                "--updates-per-step."
             )
 
     def _watch_gradients(self, metrics: dict[str, Any]) -> None:
