@@ -12,11 +12,13 @@ from safetensors.torch import load_file
 
 import qarl
 from qarl.cli import main
+from qarl.export.checkpoint import CheckpointModel
 from qarl.model import saving
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import pieces
 from qarl.quant import QuantizedWeight, dequantize
 from qarl.training import trainer
+from qarl.training.evaluator import Evaluator
 
 SCHEMES = ["bf16", "w8a8", "w4a8", "w4a16", "fp8"]
 PROMPT, RESPONSE = list(range(40, 52)), list(range(70, 110))
@@ -218,6 +220,55 @@ def test_peft_loads_the_adapter_as_the_merged_model(tiny_model, tmp_path, family
     assert_same_weights(load(export(run, tmp_path / "codes", "compressed-tensors"))[0], live)
 
 
+def stored(folder):
+    [file] = folder.glob("*.safetensors")
+    return file.read_bytes()
+
+
+@pytest.mark.parametrize(("family", "lora_rank"), [("llama", 0), ("granitemoe", 0), ("qwen2", 2), ("qwen3_moe", 2)])
+def test_a_checkpoint_exports_what_a_run_that_ends_there_does(tiny_model, tmp_path, family, lora_rank):
+    settings = {"lora_rank": lora_rank, "save_every": 1, "keep_checkpoints": 3}
+    short, _ = train(tiny_model(family), tmp_path / "short", **settings)
+    long, _ = train(tiny_model(family), tmp_path / "long", steps=3, **settings)
+    unfinished = shutil.copytree(long, tmp_path / "unfinished", ignore=shutil.ignore_patterns("model"))
+    for format in ["hf", "compressed-tensors", *["peft"] * bool(lora_rank)]:
+        outs = (tmp_path / f"{format}-{number}" for number in range(5))
+        early, late = (stored(export(run, next(outs), format)) for run in (short, long))
+        assert early != late
+        for run, choice, expected in [(long, 2, early), (unfinished, "000002", early), (unfinished, "last", late)]:
+            assert stored(export(run, next(outs), format, "--checkpoint", choice)) == expected
+
+
+def test_the_best_checkpoint_is_the_one_with_the_best_evaluation(tiny_model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(Evaluator, "score", lambda _, metrics: -abs(metrics["step"] - 2))
+    run, _ = train(tiny_model("llama"), tmp_path / "run", steps=5, save_every=1, keep_checkpoints=1)
+    best, second = (export(run, tmp_path / name, "hf", "--checkpoint", name) for name in ("best", "2"))
+    assert "checkpoint of step 5" not in capsys.readouterr().err
+    assert stored(best) == stored(second)
+
+
+def test_a_checkpoint_that_is_pruned_during_its_export_is_named(dense_run, tmp_path, monkeypatch, capsys):
+    run, value = shutil.copytree(dense_run[0], tmp_path / "run"), CheckpointModel.value
+
+    def pruning(self, name):
+        result = value(self, name)
+        shutil.rmtree(run / "checkpoints")
+        return result
+
+    monkeypatch.setattr(CheckpointModel, "value", pruning)
+    assert main(["export", str(run), "--out", str(tmp_path / "out"), "--checkpoint", "last"]) == 2
+    assert "removed while it was read" in capsys.readouterr().err
+
+
+def test_a_checkpoint_of_another_model_is_refused(tiny_model, tmp_path, capsys):
+    base = shutil.copytree(tiny_model("llama"), tmp_path / "base")
+    run, _ = train(base, tmp_path / "run")
+    shutil.rmtree(run / "model")
+    shutil.copytree(tiny_model("qwen3_moe"), base, dirs_exist_ok=True)
+    assert main(["export", str(run), "--out", str(tmp_path / "out"), "--checkpoint", "last"]) == 2
+    assert "does not fit this model" in capsys.readouterr().err
+
+
 def test_a_damaged_checkpoint_gives_no_adapter_and_is_left_alone(tiny_model, tmp_path, capsys):
     run, _ = train(tiny_model("llama"), tmp_path / "run", lora_rank=2)
     shard = max(run.glob("checkpoints/*/*.safetensors"))
@@ -266,6 +317,9 @@ def contents(folder):
         ("run --out new --format hf --scheme fp8", "--scheme applies only"),
         ("run --out new --format compressed-tensors --group-size 64", "do not divide"),
         ("run/model --out new/inner --format compressed-tensors", "give --scheme"),
+        ("run --out new --checkpoint 1", "no checkpoint 1. Give --checkpoint one of: last, 2."),
+        ("run --out new --checkpoint best", "was not evaluated"),
+        ("run/model --out new --checkpoint last", "not a run folder"),
         ("./absent --out new", "no model folder"),
     ],
 )

@@ -1,5 +1,6 @@
 """Several ranks against one process, which the other tests hold to transformers and float64."""
 
+import json
 import math
 import shutil
 import string
@@ -17,7 +18,7 @@ from qarl.learn.packing import own_share
 from qarl.model.folder import ModelFolder
 from qarl.ranks import Ranks
 from qarl.records import Rollout
-from qarl.run.checkpoints import Checkpoints
+from qarl.run.shards import shard_reader
 
 USUAL = SHORT | {"data": PROBLEMS, "reward": reward("parity"), "steps": 1, "max_grad_norm": math.inf}
 # Responses then end after 1 to 24 tokens.
@@ -57,9 +58,12 @@ def trained(tiny_model, tmp_path_factory):
 
 
 def state(out, step):
-    checkpoints = Checkpoints(out / "checkpoints")
-    checkpoints.paths = lambda: {step: out / f"checkpoints/step-{step:06d}"}
-    return checkpoints.read_newest("")[1]
+    folder, tensors = out / f"checkpoints/step-{step:06d}", {}
+    for name, description in json.loads((folder / "checkpoint.json").read_text())["tensors"].items():
+        dtype, bracket, shape = description.partition("[")
+        tensors[name] = torch.empty(json.loads(bracket + shape), dtype=getattr(torch, dtype))
+    shard_reader(folder)(tensors)
+    return tensors
 
 
 def assert_close(ours, theirs, tolerance, start=None):

@@ -20,6 +20,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="hf",
         help="The weights in bf16, the codes that were trained, or a LoRA run's adapter. Default: hf.",
     )
+    parser.add_argument(
+        "--checkpoint",
+        metavar="STEP",
+        help="Export a checkpoint and not the final model: best (by evaluation), last, or a step's number.",
+    )
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     group = parser.add_argument_group("For compressed-tensors", "A run's own settings replace these defaults.")
     add_flags(group, QuantSettings)
@@ -31,7 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    result = export(args.model, args.out, args.format, given(args, QuantSettings), args.plain_experts)
+    result = export(args.model, args.out, args.format, given(args, QuantSettings), args.plain_experts, args.checkpoint)
     if args.json:
         print(json.dumps(result))
     else:

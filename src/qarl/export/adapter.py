@@ -1,30 +1,23 @@
 """A LoRA run's adapters, as the peft library stores them."""
 
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from qarl.errors import QarlError
-from qarl.model.config import ModelConfig, adapter_names
+from qarl.export.checkpoint import CheckpointModel
+from qarl.model.config import ModelConfig
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import pieces
 from qarl.model.saving import write_tensors
-from qarl.run.checkpoints import Checkpoints
-
-logger = logging.getLogger(__name__)
 
 
-def write_adapter(out: Path, run: Path, settings: dict[str, Any]) -> None:
-    base, rank = settings["model"], settings["lora_rank"]
-    masters = _last_masters(run)
-    source = ModelFolder(run if (run / "model").is_dir() else base)
+def write_adapter(out: Path, source: CheckpointModel, base: str, rank: int) -> None:
     tensors = {
         f"base_model.model.{module}.lora_{side}.weight": factor.contiguous()
-        for module, factors in _modules(source.config, masters).items()
+        for module, factors in _modules(source).items()
         for side, factor in zip("AB", factors, strict=True)
     }
     config: dict[str, Any] = {
@@ -49,13 +42,9 @@ def _dense(config: ModelConfig) -> list[str]:
     return [name for name, shape in config.projections.items() if len(shape) == 2]
 
 
-def _modules(config: ModelConfig, masters: dict[str, Tensor]) -> dict[str, tuple[Tensor, Tensor]]:
+def _modules(source: CheckpointModel) -> dict[str, tuple[Tensor, Tensor]]:
     """A and B of each of peft's modules."""
-
-    def factors(name: str) -> tuple[Tensor, Tensor]:
-        a, b = adapter_names(name)
-        return masters[a], masters[b]
-
+    config, factors = source.config, source.factors
     modules = {name: factors(name) for name in _dense(config)}
     for name in config.projections:
         if name.endswith(".experts.down_proj"):
@@ -73,12 +62,3 @@ def _modules(config: ModelConfig, masters: dict[str, Tensor]) -> dict[str, tuple
 def _flattened(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     """From [experts, rank, K] and [experts, N, rank] to [experts × rank, K] and [N, rank × experts]."""
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-
-
-def _last_masters(run: Path) -> dict[str, Tensor]:
-    checkpoints = Checkpoints(run / "checkpoints")
-    if not checkpoints.paths():
-        raise QarlError(f"{run} has no checkpoint, and the adapters are kept only there. Use --format hf.")
-    step, masters = checkpoints.read_newest("masters.")
-    logger.info("the adapter is that of step %d", step)
-    return masters

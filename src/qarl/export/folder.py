@@ -13,6 +13,7 @@ import torch
 
 from qarl.errors import QarlError
 from qarl.export.adapter import write_adapter
+from qarl.export.checkpoint import CheckpointModel
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import Plan, make_plan
 from qarl.model.saving import save_model
@@ -28,30 +29,44 @@ FORMATS = ("hf", "compressed-tensors", "peft")
 _REMEDY = "Free some space, or choose another --out."
 
 
-def export(model: str, out: Path, format: str, changes: dict[str, Any], plain_experts: bool = False) -> dict[str, Any]:
+def export(
+    model: str, out: Path, format: str, changes: dict[str, Any], plain_experts: bool, checkpoint: str | None
+) -> dict[str, Any]:
     """The JSON of `qarl export`. `changes` are settings of quantization that replace the run's own."""
     run, out = user_path(model), user_path(out).resolve()
     trained, scheme = stored_settings(run), None
     if format != "compressed-tensors" and (changes or plain_experts):
         name = flag(next(iter(changes), "plain_experts"))
         raise QarlError(f"{name} applies only to --format compressed-tensors. Leave it out.")
+    if checkpoint is not None and not trained:
+        raise QarlError(f"{model} is not a run folder, so it has no checkpoints. Name the run, or drop --checkpoint.")
+
+    def at_checkpoint(choice: str) -> CheckpointModel:
+        # model/ serves even if the first model has gone, but a LoRA run's has its last adapters merged in.
+        merges = trained["lora_rank"] and format != "peft"
+        base = run if (run / "model").is_dir() and not merges else trained["model"]
+        return CheckpointModel(run, choice, base, trained)
+
+    def chosen_model() -> ModelFolder:
+        return ModelFolder(model) if checkpoint is None else at_checkpoint(checkpoint)
+
     with _new_folder(out) as draft:
         if format == "hf":
-            source = ModelFolder(model)
+            source = chosen_model()
             save_model(draft, source, source.value, torch.bfloat16)
         elif format == "peft":
             if not trained.get("lora_rank"):
                 raise QarlError(
                     f"{model} is not a run trained with --lora-rank, so it has no adapter. Use --format hf."
                 )
-            write_adapter(draft, run, trained)
+            write_adapter(draft, at_checkpoint(checkpoint or "last"), trained["model"], trained["lora_rank"])
         else:
             if importlib.util.find_spec("compressed_tensors") is None:
                 raise QarlError("this format needs its library. Install it: pip install 'qarl-rl[compressed-tensors]'")
             from qarl.export.compressed import write_compressed
 
             settings = QuantSettings.parse(inherited(model, QuantSettings.model_fields, changes))
-            source, scheme = ModelFolder(model), settings.scheme
+            source, scheme = chosen_model(), settings.scheme
             write_compressed(draft, source, _plan(source, settings, trained), plain_experts)
     sizes = {path.relative_to(out).as_posix(): path.stat().st_size for path in out.rglob("*") if path.is_file()}
     return {"out": str(out), "format": format, "scheme": scheme, "bytes": sum(sizes.values()), "files": sorted(sizes)}

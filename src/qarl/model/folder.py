@@ -171,7 +171,10 @@ def _model_in(path: Path) -> Path:
     if (path / "config.json").exists() or not (path / "config.toml").exists():
         return path
     if not (path / "model").is_dir():
-        raise QarlError(f"the run in {path} has no model yet. Run its command again to finish it.")
+        raise QarlError(
+            f"the run in {path} has no model yet. Run its command again to finish it, "
+            "or make a model of a checkpoint with `qarl export --checkpoint last`."
+        )
     return path / "model"
 
 

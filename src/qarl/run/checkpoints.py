@@ -6,7 +6,7 @@ import hashlib
 import json
 import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -47,6 +47,11 @@ class Checkpoints:
                 scores[step] = _read_manifest(path)["score"]
         return {step: score for step, score in scores.items() if score is not None}
 
+    def best(self) -> int | None:
+        """The step with the highest score, and of equals the latest."""
+        scores = self.scores()
+        return max(scores, key=lambda step: (scores[step], step), default=None)
+
     def save(self, step: int, tensors: Mapping[str, Tensor], state: Mapping[str, Any], score: float | None) -> None:
         from qarl.run.shards import write_shards
 
@@ -68,14 +73,15 @@ class Checkpoints:
             ranks.on_first(lambda: (draft / MANIFEST).write_text(text))
 
     def prune(self, keep: int) -> None:
-        paths, scores = self.paths(), self.scores()
-        best = max(scores, key=lambda step: (scores[step], step), default=None)
+        paths, best = self.paths(), self.best()
         for step in list(paths)[:-keep]:
             if step != best:
                 files.remove(paths[step])
 
     def restore(self, tensors: Mapping[str, Tensor]) -> tuple[int, dict[str, Any]] | None:
         """Fill `tensors` from the newest sound checkpoint, and give its step and state. None if there are none."""
+        from qarl.run.shards import shard_reader
+
         damaged: dict[Path, str] = {}
         for path in reversed(self._ranks.on_first(self.paths).values()):
             try:
@@ -83,7 +89,8 @@ class Checkpoints:
             except _Damaged as damage:
                 damaged[path] = str(damage)
                 continue
-            _load(path, manifest, tensors)
+            _check_fit(path, manifest["tensors"], tensors)
+            shard_reader(path)(tensors)
             for newer, cause in damaged.items():
                 logger.warning("%s is damaged (%s), so the run goes back to step %d.", newer, cause, manifest["step"])
                 self._ranks.on_first(partial(files.remove, newer))
@@ -95,26 +102,30 @@ class Checkpoints:
             )
         return None
 
-    def read_newest(self, prefix: str) -> tuple[int, dict[str, Tensor]]:
-        """The newest checkpoint's step, and its tensors under `prefix`. Unlike `restore`, this changes nothing."""
+    def reader(self, step: int, prefix: str, shapes: Mapping[str, tuple[int, ...]]) -> Callable[[str], Tensor]:
+        """Reads the fp32 tensors under `prefix`, one at a time. Unlike `restore`, this changes nothing."""
         import torch
 
-        from qarl.run.shards import read_shards
+        from qarl.run.shards import shard_reader
 
-        path = list(self.paths().values())[-1]
+        path = self.paths()[step]
         try:
-            manifest = self._verified(path)
+            saved = self._verified(path)["tensors"]
         except _Damaged as damage:
-            raise QarlError(
-                f"{path} is damaged ({damage}). Run its command again to go back to an older one."
-            ) from None
-        tensors = {}
-        for name, description in manifest["tensors"].items():
-            if name.startswith(prefix):
-                dtype, bracket, shape = description.partition("[")
-                tensors[name] = torch.empty(json.loads(bracket + shape), dtype=getattr(torch, dtype))
-        read_shards(path, tensors)
-        return manifest["step"], {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+            raise QarlError(f"{path} is damaged ({damage}). Name another with --checkpoint.") from None
+        wanted = {prefix + name: torch.empty(shape, device="meta") for name, shape in shapes.items()}
+        _check_fit(path, {name: kind for name, kind in saved.items() if name.startswith(prefix)}, wanted)
+        fill = shard_reader(path)
+
+        def read(name: str) -> Tensor:
+            tensor = torch.empty(shapes[name])
+            try:
+                fill({prefix + name: tensor})
+            except FileNotFoundError:
+                raise QarlError(f"{path} was removed while it was read. Stop the run, or name another.") from None
+            return tensor
+
+        return read
 
     def _verified(self, path: Path) -> dict[str, Any]:
         manifest = _read_manifest(path)
@@ -163,14 +174,11 @@ def _read_manifest(path: Path) -> dict[str, Any]:
     return manifest
 
 
-def _load(path: Path, manifest: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-    from qarl.run.shards import read_shards
-
-    saved, live = manifest["tensors"], _describe(tensors)
-    for name in saved | live:
+def _check_fit(path: Path, saved: Mapping[str, str], tensors: Mapping[str, Tensor]) -> None:
+    live = _describe(tensors)
+    for name in {**saved, **live}:
         if saved.get(name) != live.get(name):
             raise QarlError(
                 f"{path} does not fit this model: {name} is {saved.get(name, 'absent')} there and "
                 f"{live.get(name, 'absent')} here. Use the model that the run began with, or a new --out."
             )
-    read_shards(path, tensors)

@@ -3,8 +3,9 @@
 Its safetensors storage is used, since the default one keeps a pickle.
 """
 
+import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -24,10 +25,17 @@ def write_shards(folder: Path, tensors: Mapping[str, Tensor], ranks: Ranks) -> N
         dcp.save(plain, storage_writer=writer, no_dist=ranks.size == 1)
 
 
-def read_shards(folder: Path, tensors: Mapping[str, Tensor]) -> None:
-    """Fill `tensors` in place. Each rank reads its own rows, and needs no other."""
-    with _plain_errors():
-        dcp.load(dict(tensors), storage_reader=dcp.HuggingFaceStorageReader(str(folder)), no_dist=True)
+def shard_reader(folder: Path) -> Callable[[Mapping[str, Tensor]], None]:
+    """A function that fills tensors in place. Each rank reads its own rows, and needs no other."""
+    reader = dcp.HuggingFaceStorageReader(str(folder))
+    # Otherwise each call would open every shard.
+    reader.read_metadata = functools.cache(reader.read_metadata)  # type: ignore[method-assign]
+
+    def fill(tensors: Mapping[str, Tensor]) -> None:
+        with _plain_errors():
+            dcp.load(dict(tensors), storage_reader=reader, no_dist=True)
+
+    return fill
 
 
 def _file_numbers(tensors: Mapping[str, Tensor], ranks: Ranks) -> dict[str, int]:
