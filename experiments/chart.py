@@ -1,6 +1,7 @@
 """Draw docs/comparison.svg from the committed results. It needs matplotlib."""
 
 import matplotlib.pyplot as plt
+import numpy as np
 
 from experiments import comparison
 from experiments.analysis import WINDOW, running_mean
@@ -18,9 +19,10 @@ def main() -> None:
         for (arm, label), colour in zip(ARMS.items(), COLOURS, strict=True):
             searched = result(comparison.search_name(arm, rate))
             runs = finals(arm) if rate == comparison.chosen_rate(arm) else []
-            for run in runs or filter(None, [searched]):
-                curve = [100 * mean for mean in running_mean(run["reward/mean"])]
-                [lines[label]] = axes.plot(steps, curve, color=colour)
+            curves = 100 * np.array([running_mean(run["reward/mean"]) for run in runs or filter(None, [searched])])
+            if len(curves):
+                [lines[label]] = axes.plot(steps, curves.mean(0), color=colour)
+                axes.fill_between(steps, curves.min(0), curves.max(0), color=colour, alpha=0.12, linewidth=0)
         axes.set(xlabel="step", xticks=steps[::4])
         axes.set_title(f"lr {rate_text(rate)}", fontsize=10, loc="left")
         axes.spines[["top", "right"]].set_visible(False)
