@@ -104,7 +104,7 @@ def _band_lengths() -> Rows:
             yield [*case, MISSING]
             continue
         ratios = [found[str(length)] for length in lengths]
-        yield [*case, "`log r`, mean ± SD", *(f"{fmean(each):.3f} ± {stdev(each):.3f}" for each in ratios)]
+        yield [*case, "`log r`, mean ± SD", *(f"{fmean(each):z.4f} ± {stdev(each):.4f}" for each in ratios)]
         for width, label in ((1, "the paper's band"), (band.WIDER, f"one {band.WIDER} times as wide")):
             yield ["", "", f"dropped by {label}", *(f"{band.dropped(each, width):.0%}" for each in ratios)]
 
