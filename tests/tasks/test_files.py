@@ -173,7 +173,7 @@ def test_named_columns_find_the_header_under_a_title(read):
     assert read("a.csv", text, prompt_column="frage", answer_column="Lösung") == PAIRS
 
 
-@pytest.mark.parametrize("cell", ["A", "A?", "(a)", "q.", " Q "])
+@pytest.mark.parametrize("cell", ["A", "A?", "(a)", "q.", " Q ", "a word", "The A", "A string"])
 def test_a_lone_letter_in_a_row_does_not_make_it_the_header(read, cell):
     with pytest.raises(QarlError, match=r"it has: q1, res"):
         read("odd.csv", f"q1,res\n{cell},2\n")

@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any
 
 from qarl.errors import QarlError
-from qarl.tasks.column_names import is_answer_name, is_prompt_name, key
+from qarl.tasks.column_names import core, is_answer_name, is_prompt_name, key
 from qarl.tasks.rows import MAX_COLUMNS, TOO_WIDE, Row, as_text, is_empty, make_row
 
 log = logging.getLogger(__name__)
@@ -29,7 +29,7 @@ def find_header(top: Sequence[Sequence[Any]], named: Collection[str]) -> tuple[i
         names = [cell for cell in cells[:MAX_COLUMNS] if isinstance(cell, str)]
         given = len(wanted.intersection(map(key, names)))
         # One-letter names count only together, since they are also the answers of multiple-choice rows.
-        words = names if {"q", "a"} <= set(map(key, names)) else [name for name in names if len(key(name)) > 1]
+        words = names if {"q", "a"} <= set(map(key, names)) else [name for name in names if len(core(name)) > 1]
         scores.append(2 * given + any(map(is_prompt_name, words)) + any(map(is_answer_name, words)))
     if not top:
         return 0, 0
