@@ -245,6 +245,9 @@ def test_the_best_checkpoint_is_the_one_with_the_best_evaluation(tiny_model, tmp
     best, second = (export(run, tmp_path / name, "hf", "--checkpoint", name) for name in ("best", "2"))
     assert "checkpoint of step 5" not in capsys.readouterr().err
     assert stored(best) == stored(second)
+    (run / "checkpoints/step-000002/checkpoint.json").write_text("{")
+    export(run, tmp_path / "other", "hf", "--checkpoint", "best")
+    assert "step-000002 is damaged" in capsys.readouterr().err
 
 
 def test_a_checkpoint_that_is_pruned_during_its_export_is_named(dense_run, tmp_path, monkeypatch, capsys):
@@ -267,6 +270,26 @@ def test_a_checkpoint_of_another_model_is_refused(tiny_model, tmp_path, capsys):
     shutil.copytree(tiny_model("qwen3_moe"), base, dirs_exist_ok=True)
     assert main(["export", str(run), "--out", str(tmp_path / "out"), "--checkpoint", "last"]) == 2
     assert "does not fit this model" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("format", ["hf", "compressed-tensors"])
+def test_adapters_are_merged_only_into_the_weights_that_they_were_trained_on(tiny_model, tmp_path, capsys, format):
+    base, _ = train(tiny_model("llama"), tmp_path / "base")
+    run, _ = train(base, tmp_path / "run", lora_rank=2)
+    command = ["export", str(run), "--out", str(tmp_path / "out"), "--format", format, "--checkpoint", "last"]
+    train(tiny_model("llama"), base, steps=3)
+    assert main(command) == 2
+    assert "changed after the run began" in capsys.readouterr().err
+    shutil.rmtree(base)
+    assert main(command) == 2
+    assert "needs the --model that its run began with" in capsys.readouterr().err
+    export(run, tmp_path / "out", "peft")
+
+
+def test_a_run_before_its_first_checkpoint_is_told_to_wait(dense_run, tmp_path, capsys):
+    run = shutil.copytree(dense_run[0], tmp_path / "run", ignore=shutil.ignore_patterns("model", "checkpoints"))
+    assert main(["export", str(run), "--out", str(tmp_path / "out"), "--checkpoint", "last"]) == 2
+    assert "has no checkpoint yet" in capsys.readouterr().err
 
 
 def test_a_damaged_checkpoint_gives_no_adapter_and_is_left_alone(tiny_model, tmp_path, capsys):

@@ -5,6 +5,7 @@ import os
 import resource
 import signal
 import sys
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -105,6 +106,16 @@ def sharded_adapters_are_exported_whole(out, patch):
     moved = ModelFolder(out).value(f"{name}.weight") - ModelFolder(MODEL).value(f"{name}.weight")
     assert metrics(out)[0]["updates/applied"]
     torch.testing.assert_close(moved, b @ a, rtol=0, atol=0.01 * moved.abs().max().item())
+
+
+def sharded_masters_are_exported_whole(out, patch):
+    train(MODEL, out, steps=1)
+    folders = {checkpoint: out.with_name(f"masters-{checkpoint}") for checkpoint in (None, "last")}
+    for checkpoint, folder in folders.items():
+        RANKS.on_first(partial(export, str(out), folder, "hf", {}, checkpoint=checkpoint))
+    final, saved = (load_file(folder / "model.safetensors") for folder in folders.values())
+    assert metrics(out)[0]["updates/applied"]
+    torch.testing.assert_close(saved, final, rtol=0, atol=0)
 
 
 with launched_ranks("cpu") as RANKS:

@@ -2,7 +2,6 @@
 
 import logging
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -10,20 +9,23 @@ from qarl.errors import QarlError
 from qarl.model.config import adapter_names
 from qarl.model.folder import ModelFolder
 from qarl.run.checkpoints import Checkpoints
+from qarl.run.identity import Identity, weights_fingerprint
 
 logger = logging.getLogger(__name__)
 
 
 class CheckpointModel(ModelFolder):
-    """A checkpoint holds only what is trained. The config, the tokenizer and any frozen weights are `base`'s."""
+    """A checkpoint holds only what is trained. The config, the tokenizer and any frozen weights are a model's."""
 
-    def __init__(self, run: Path, choice: str, base: str | Path, settings: dict[str, Any]) -> None:
-        """`choice` is a step, "last" or "best". `settings` are the run's."""
-        checkpoints = Checkpoints(run / "checkpoints")
-        step = _chosen_step(checkpoints, choice)
-        super().__init__(base)
-        self._adapted = bool(settings["lora_rank"])
-        self._read = checkpoints.reader(step, "masters.", self.config.trained_shapes(settings["lora_rank"]))
+    def __init__(self, run: Path, choice: str, factors_only: bool = False) -> None:
+        """`choice` is a step, "last" or "best"."""
+        identity, checkpoints = Identity.read(run), Checkpoints(run / "checkpoints")
+        step, lora_rank = _chosen_step(checkpoints, choice), identity.settings["lora_rank"]
+        merges = bool(lora_rank) and not factors_only
+        # model/ serves even if the first model has gone, but a LoRA run's has its last adapters merged in.
+        super().__init__(run if (run / "model").is_dir() and not merges else _first_model(identity, merges))
+        self._adapted = bool(lora_rank)
+        self._read = checkpoints.reader(step, "masters.", self.config.trained_shapes(lora_rank))
         logger.info("reading the checkpoint of step %d", step)
 
     def factors(self, name: str) -> tuple[Tensor, Tensor]:
@@ -41,10 +43,29 @@ class CheckpointModel(ModelFolder):
         return (b @ a).add_(frozen)
 
 
+def _first_model(identity: Identity, same_weights: bool) -> str:
+    model, recorded = identity.settings["model"], identity.fingerprints.get("model's weights")
+    try:
+        folder = ModelFolder(model)
+    except QarlError as error:
+        raise QarlError(f"this checkpoint needs the --model that its run began with: {error}") from None
+    if same_weights and recorded and weights_fingerprint(folder) != recorded:
+        raise QarlError(
+            f"the weights of --model {model} changed after the run began, and its adapters fit only the earlier ones. "
+            "Put that model back."
+        )
+    return model
+
+
 def _chosen_step(checkpoints: Checkpoints, choice: str) -> int:
     steps, run = list(checkpoints.paths()), checkpoints.folder.parent
     if not steps:
-        raise QarlError(f"{run} has no checkpoint. Only its model/ can be exported, as hf or compressed-tensors.")
+        if (run / "model").is_dir():
+            raise QarlError(f"{run} has no checkpoint. Only its model/ can be exported, as hf or compressed-tensors.")
+        raise QarlError(f"{run} has no checkpoint yet. Wait for one, or run its command again.")
+    if choice == "best":
+        for path in checkpoints.unreadable():
+            logger.warning("%s is damaged, so the best is chosen without it.", path)
     named = {"last": steps[-1], "best": checkpoints.best()} | {str(step): step for step in steps}
     if step := named.get(choice.lstrip("0")):
         return step

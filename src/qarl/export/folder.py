@@ -30,7 +30,12 @@ _REMEDY = "Free some space, or choose another --out."
 
 
 def export(
-    model: str, out: Path, format: str, changes: dict[str, Any], plain_experts: bool, checkpoint: str | None
+    model: str,
+    out: Path,
+    format: str,
+    changes: dict[str, Any],
+    plain_experts: bool = False,
+    checkpoint: str | None = None,
 ) -> dict[str, Any]:
     """The JSON of `qarl export`. `changes` are settings of quantization that replace the run's own."""
     run, out = user_path(model), user_path(out).resolve()
@@ -41,14 +46,8 @@ def export(
     if checkpoint is not None and not trained:
         raise QarlError(f"{model} is not a run folder, so it has no checkpoints. Name the run, or drop --checkpoint.")
 
-    def at_checkpoint(choice: str) -> CheckpointModel:
-        # model/ serves even if the first model has gone, but a LoRA run's has its last adapters merged in.
-        merges = trained["lora_rank"] and format != "peft"
-        base = run if (run / "model").is_dir() and not merges else trained["model"]
-        return CheckpointModel(run, choice, base, trained)
-
     def chosen_model() -> ModelFolder:
-        return ModelFolder(model) if checkpoint is None else at_checkpoint(checkpoint)
+        return ModelFolder(model) if checkpoint is None else CheckpointModel(run, checkpoint)
 
     with _new_folder(out) as draft:
         if format == "hf":
@@ -59,7 +58,8 @@ def export(
                 raise QarlError(
                     f"{model} is not a run trained with --lora-rank, so it has no adapter. Use --format hf."
                 )
-            write_adapter(draft, at_checkpoint(checkpoint or "last"), trained["model"], trained["lora_rank"])
+            adapted = CheckpointModel(run, checkpoint or "last", factors_only=True)
+            write_adapter(draft, adapted, trained["model"], trained["lora_rank"])
         else:
             if importlib.util.find_spec("compressed_tensors") is None:
                 raise QarlError("this format needs its library. Install it: pip install 'qarl-rl[compressed-tensors]'")

@@ -173,7 +173,7 @@ def _model_in(path: Path) -> Path:
     if not (path / "model").is_dir():
         raise QarlError(
             f"the run in {path} has no model yet. Run its command again to finish it, "
-            "or make a model of a checkpoint with `qarl export --checkpoint last`."
+            "or make a model of a checkpoint: qarl export RUN --checkpoint last --out FOLDER"
         )
     return path / "model"
 

@@ -41,11 +41,12 @@ class Checkpoints:
         return files.numbered(self.folder)
 
     def scores(self) -> dict[int, float]:
-        scores = {}
-        for step, path in self.paths().items():
-            with suppress(_Damaged):
-                scores[step] = _read_manifest(path)["score"]
-        return {step: score for step, score in scores.items() if score is not None}
+        return {step: each["score"] for step, each in self._manifests().items() if each["score"] is not None}
+
+    def unreadable(self) -> list[Path]:
+        """Those whose manifest, and with it their score, is lost."""
+        readable = self._manifests()
+        return [path for step, path in self.paths().items() if step not in readable]
 
     def best(self) -> int | None:
         """The step with the highest score, and of equals the latest."""
@@ -108,7 +109,7 @@ class Checkpoints:
 
         from qarl.run.shards import shard_reader
 
-        path = self.paths()[step]
+        path = self.paths().get(step) or self.folder / files.step_name(step)
         try:
             saved = self._verified(path)["tensors"]
         except _Damaged as damage:
@@ -126,6 +127,13 @@ class Checkpoints:
             return tensor
 
         return read
+
+    def _manifests(self) -> dict[int, dict[str, Any]]:
+        manifests = {}
+        for step, path in self.paths().items():
+            with suppress(_Damaged):
+                manifests[step] = _read_manifest(path)
+        return manifests
 
     def _verified(self, path: Path) -> dict[str, Any]:
         manifest = _read_manifest(path)
@@ -180,5 +188,5 @@ def _check_fit(path: Path, saved: Mapping[str, str], tensors: Mapping[str, Tenso
         if saved.get(name) != live.get(name):
             raise QarlError(
                 f"{path} does not fit this model: {name} is {saved.get(name, 'absent')} there and "
-                f"{live.get(name, 'absent')} here. Use the model that the run began with, or a new --out."
+                f"{live.get(name, 'absent')} here. Use the model that the run began with."
             )

@@ -6,16 +6,20 @@ qarl.json is the record, and marks a folder as a run. config.toml cannot serve: 
 import json
 import os
 import uuid
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import tomli_w
+import xxhash
 
 from qarl.errors import QarlError
 from qarl.run import files
 from qarl.settings import flag
+
+if TYPE_CHECKING:
+    from qarl.model.folder import ModelFolder
 
 FORMAT = 1
 RECORD = "qarl.json"
@@ -63,6 +67,17 @@ class Identity:
                     f"the {name} has changed since the run in {folder} began. "
                     "Put it back to resume the run, or use a new --out to start another."
                 )
+
+
+def digest(parts: Iterable[Any]) -> str:
+    state = xxhash.xxh3_128()
+    for part in parts:
+        state.update(part)
+    return state.hexdigest()
+
+
+def weights_fingerprint(model: "ModelFolder") -> str:
+    return digest(model.value(name).float().numpy() for name in model.config.shapes)
 
 
 def _show(value: Any) -> str:

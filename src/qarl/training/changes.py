@@ -1,17 +1,14 @@
 """What can differ between two commands of one run, or between its hosts, while its settings and data are the same."""
 
 import logging
-from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
-
-import xxhash
 
 from qarl.errors import QarlError
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.ranks import Ranks
 from qarl.run.folder import RunFolder
+from qarl.run.identity import digest, weights_fingerprint
 from qarl.tasks.user_rewards import reward_file
 from qarl.training.settings import TrainSettings
 from qarl.training.trainer import Trainer
@@ -22,11 +19,11 @@ logger = logging.getLogger(__name__)
 def check_changes(run: RunFolder, trainer: Trainer) -> None:
     """Refuse another model under the same name. Changes that rescue a run, such as a mended reward, get a warning."""
     settings, folder, problems = trainer.settings, trainer.folder, trainer.collector.problems
-    needed = {"tokenizer or chat template": _digest(repr(ids).encode() for _, ids in problems)}
+    needed = {"tokenizer or chat template": digest(repr(ids).encode() for _, ids in problems)}
     trainer.ranks.require_same(needed)
     # Otherwise the checkpoint replaces every weight.
     if settings.lora_rank or settings.kl_coef:
-        needed["weights"] = _digest(folder.value(name).float().numpy() for name in folder.config.shapes)
+        needed["weights"] = weights_fingerprint(folder)
     for name, fingerprint in needed.items():
         if run.has_changed(f"model's {name}", fingerprint):
             raise QarlError(
@@ -34,7 +31,7 @@ def check_changes(run: RunFolder, trainer: Trainer) -> None:
                 "Put the earlier model back to resume the run, or use a new --out to start another."
             )
     files = dict.fromkeys(filter(None, map(reward_file, settings.reward)))
-    tolerated = {f"reward file {file}": _digest([Path(file).read_bytes()]) for file in files}
+    tolerated = {f"reward file {file}": digest([Path(file).read_bytes()]) for file in files}
     tolerated["--micro-batch-tokens"] = str(settings.micro_batch_tokens)
     tolerated["--device"] = trainer.sampled.kernels.device.type
     tolerated["the number of ranks"] = str(trainer.ranks.size)
@@ -47,12 +44,5 @@ def check_hosts(settings: TrainSettings, folder: ModelFolder, ranks: Ranks) -> N
     """Each host finds the model, and a device, by itself. One matrix is enough to tell two revisions apart."""
     if ranks.size > 1:
         matrix = folder.value(f"{next(iter(folder.config.projections))}.weight")
-        model = (folder.raw_config, _digest([matrix.float().numpy()]))
+        model = (folder.raw_config, digest([matrix.float().numpy()]))
         ranks.require_same({"kind of device": select_kernels(settings.device).device.type, "copy of the model": model})
-
-
-def _digest(parts: Iterable[Any]) -> str:
-    digest = xxhash.xxh3_128()
-    for part in parts:
-        digest.update(part)
-    return digest.hexdigest()
