@@ -2,6 +2,7 @@
 
 import json
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -133,3 +134,26 @@ def test_what_rank_0_refuses_all_ranks_refuse(command, unbroken):
     assert "--lr was 0.001 and is now 0.5" in errors
     assert "lost contact" not in errors
     assert outcome(unbroken[0]) == before
+
+
+LAST_WORDS = """
+import atexit, pathlib
+from qarl.ranks import launched_ranks
+
+@atexit.register
+def count_workers():
+    names = [path.read_text() for path in pathlib.Path("/proc/self/task").glob("*/comm")]
+    print(f"[workers: {sum('gloo_runloop' in name for name in names)}]")
+
+with launched_ranks("cpu") as ranks:
+    ranks.gather(None)
+    count_workers()
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads the names of threads from /proc")
+def test_no_thread_of_gloo_is_left_to_abort_the_exit(tmp_path):
+    (script := tmp_path / "script.py").write_text(LAST_WORDS)
+    code, output, errors = finish(torchrun(2, script))
+    assert code == 0, errors
+    assert (output.count("[workers: "), output.count("[workers: 0]")) == (4, 2), output

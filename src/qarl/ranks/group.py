@@ -70,16 +70,19 @@ def _connect(on_gpus: bool) -> Group:
         if (local := int(os.environ["LOCAL_RANK"])) >= (count := torch.cuda.device_count()):
             raise QarlError(f"each rank needs a GPU of its own, and this host has {count}. Lower --nproc-per-node.")
         torch.cuda.set_device(local)
-    if not dist.is_initialized():
-        dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_PATIENCE)
-        atexit.register(_leave)
-    return Group()
+    if dist.is_initialized():
+        return Group()
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_gpus else "gloo", timeout=_PATIENCE)
+    atexit.register(_leave, group := Group())
+    return group
 
 
-def _leave() -> None:
+def _leave(group: Group) -> None:
     """NCCL waits here for ranks that are still in a collective. The alarm ends a failed rank, so that the job ends."""
     if dist.is_initialized():
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.alarm(_LEAVING_SECONDS)
         dist.destroy_process_group()
+        # Only this joins its threads. One that frees the last message while Python shuts down aborts the process.
+        del group.values
         signal.alarm(0)
