@@ -8,8 +8,8 @@ from dataclasses import replace
 import torch
 
 from benchmarks.peers import common
-from qarl.kernels.cpu import CpuKernels
-from qarl.quant import INT8, SCHEMES
+from qarl.kernels.cpu.backend import CpuKernels
+from qarl.quant.formats import INT8, SCHEMES
 
 SHAPES = [(960, 576), (576, 576), (3072, 576), (576, 1536)] * 30
 

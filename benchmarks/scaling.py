@@ -14,9 +14,9 @@ import psutil
 import qarl
 from benchmarks import workloads
 from benchmarks.peers.common import peak_memory_gib
+from qarl.data.prompts import encode_prompt
 from qarl.model.families import read_config
 from qarl.model.folder import ModelFolder
-from qarl.tasks.prompts import encode_prompt
 from qarl.training.memory import GIB, estimate
 from qarl.training.recipes import resolve
 from qarl.training.traffic import traffic

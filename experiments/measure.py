@@ -10,7 +10,7 @@ from typing import Any
 
 import qarl
 from experiments.jobs import WORK, Result
-from qarl.tasks.data import DataSettings, load_evaluation
+from qarl.data.loading import DataSettings, load_evaluation
 
 Row = dict[str, Any]
 

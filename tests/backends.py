@@ -6,8 +6,8 @@ from contextlib import contextmanager
 import torch
 from emulation.remote import emulated_kernels
 
-from qarl.kernels import native
-from qarl.kernels.cpu import CpuKernels
+from qarl.kernels.cpu import native
+from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.reference import ReferenceKernels
 from qarl.kernels.select import select_kernels
 

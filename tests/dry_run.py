@@ -13,8 +13,8 @@ from qarl.kernels.cuda.backend import TritonKernels
 from qarl.model.config import Experts, ModelConfig
 from qarl.model.masters import Adapters, Masters
 from qarl.model.plan import make_plan
-from qarl.model.settings import QuantSettings
 from qarl.model.transformer import Transformer
+from qarl.quant.settings import QuantSettings
 from qarl.records import Heads
 
 # One layer of each, since the rest have the same shapes.

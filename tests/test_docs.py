@@ -24,8 +24,9 @@ from training.runs import HELD_OUT, metrics, train
 
 import qarl
 from qarl.cli import main
+from qarl.data import loading as data
+from qarl.data import sources
 from qarl.settings import Settings
-from qarl.tasks import data, sources
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -9,16 +9,16 @@ from tiny import FAMILIES
 
 import qarl
 from qarl.kernels.select import select_kernels
-from qarl.learn.packing import response_logprobs
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Masters
+from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
-from qarl.model.settings import QuantSettings
 from qarl.model.transformer import Transformer
-from qarl.quant import SCHEMES
-from qarl.rollout.engine import Engine
-from qarl.rollout.sampling import Sampling
-from qarl.rollout.settings import EngineSettings
+from qarl.quant.formats import SCHEMES
+from qarl.quant.settings import QuantSettings
+from qarl.sample.engine import Engine
+from qarl.sample.sampling import Sampling
+from qarl.sample.settings import EngineSettings
 
 PROMPTS = [list(range(3, 24)), [7], list(range(100, 116))]
 

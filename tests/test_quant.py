@@ -4,8 +4,8 @@ from typing import get_args
 import pytest
 import torch
 
-from qarl.model.settings import SchemeName
-from qarl.quant import SCALE_RULES, SCHEMES, dequantize, quantize
+from qarl.quant.formats import SCALE_RULES, SCHEMES, dequantize, quantize
+from qarl.quant.settings import SchemeName
 
 
 def test_the_flags_offer_every_scheme_and_no_other():

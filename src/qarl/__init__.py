@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from qarl.errors import QarlError
     from qarl.learn.objectives import tbpo_loss
-    from qarl.policy import load
-    from qarl.tasks.grade import grade
+    from qarl.rewards.grade import grade
+    from qarl.sample.policy import load
     from qarl.training.api import train
 
 __all__ = ["QarlError", "grade", "load", "tbpo_loss", "train"]
@@ -15,8 +15,8 @@ __all__ = ["QarlError", "grade", "load", "tbpo_loss", "train"]
 # Names are imported on first use: a reward's worker needs no torch, and `tbpo_loss` needs no kernels.
 _HOMES = {
     "QarlError": "qarl.errors",
-    "grade": "qarl.tasks.grade",
-    "load": "qarl.policy",
+    "grade": "qarl.rewards.grade",
+    "load": "qarl.sample.policy",
     "tbpo_loss": "qarl.learn.objectives",
     "train": "qarl.training.api",
 }

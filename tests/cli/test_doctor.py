@@ -5,8 +5,8 @@ import torch
 
 from qarl import cli
 from qarl.cli import doctor
-from qarl.kernels.cpu import CpuKernels
-from qarl.quant import SCHEMES
+from qarl.kernels.cpu.backend import CpuKernels
+from qarl.quant.formats import SCHEMES
 
 
 @pytest.fixture(autouse=True)

@@ -6,10 +6,10 @@ import pytest
 import tiny
 
 import qarl
-from qarl import eval_sets
 from qarl.cli import main
-from qarl.rollout.engine import Engine
-from qarl.tasks.arithmetic import arithmetic
+from qarl.data.arithmetic import arithmetic
+from qarl.evaluate import sets as eval_sets
+from qarl.sample.engine import Engine
 
 PROMPTS = ["What is a cat?", "Zero", "12 + 30 =", "Name three rivers.", "why", "BIG WORDS"]
 PARITY = "def parity(completions, **_):\n    return [sum(map(ord, text)) % 2 for text in completions]\n"

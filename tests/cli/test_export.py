@@ -16,7 +16,7 @@ from qarl.export.checkpoint import CheckpointModel
 from qarl.model import saving
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import pieces
-from qarl.quant import QuantizedWeight, dequantize
+from qarl.quant.formats import QuantizedWeight, dequantize
 from qarl.training import trainer
 from qarl.training.evaluator import Evaluator
 

@@ -8,12 +8,12 @@ import torch
 import transformers
 
 import qarl
-from qarl import scheme_costs
 from qarl.cli import main
+from qarl.evaluate import scheme_costs
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
-from qarl.model.settings import QuantSettings
-from qarl.quant import dequantize, quantize
+from qarl.quant.formats import dequantize, quantize
+from qarl.quant.settings import QuantSettings
 
 SMALL = ["--max-problems", "2", "--max-new-tokens", "20"]
 

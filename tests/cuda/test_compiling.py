@@ -14,10 +14,10 @@ if triton.knobs.runtime.interpret:
 import triton.language as tl  # noqa: E402
 from dry_run import KERNELS, MODELS, QWEN3_30B_A3B, build, compiling  # noqa: E402
 
-from qarl.batch import TokenBatch  # noqa: E402
-from qarl.quant import SCHEMES  # noqa: E402
+from qarl.kernels.batch import TokenBatch  # noqa: E402
+from qarl.quant.formats import SCHEMES  # noqa: E402
 from qarl.records import Heads, Segment, pages_for  # noqa: E402
-from qarl.rollout.sampling import Sampling, draw  # noqa: E402
+from qarl.sample.sampling import Sampling, draw  # noqa: E402
 
 # The most shared memory that one block can have. sm_86 has as little as sm_89.
 SHARED_KIB = {80: 163, 89: 99, 90: 227}

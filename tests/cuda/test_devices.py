@@ -17,10 +17,10 @@ from dry_run import MODELS, QWEN3_8B, build, skipping_launches  # noqa: E402
 from qarl.kernels import gradients  # noqa: E402
 from qarl.learn import optimizer  # noqa: E402
 from qarl.learn.optimizer_settings import OptimizerSettings  # noqa: E402
-from qarl.learn.packing import response_states  # noqa: E402
+from qarl.model.packing import response_states  # noqa: E402
 from qarl.records import Rollout, Segment  # noqa: E402
-from qarl.rollout.replay import ReplayedDecoder  # noqa: E402
-from qarl.rollout.sampling import Sampling  # noqa: E402
+from qarl.sample.replay import ReplayedDecoder  # noqa: E402
+from qarl.sample.sampling import Sampling  # noqa: E402
 
 
 class Devices(TorchDispatchMode):

@@ -5,16 +5,17 @@ import json
 
 import pytest
 import torch
+from QARL import cli
 
 import qarl
-from qarl import cli, scheme_costs
 from qarl.cli import doctor
 from qarl.errors import QarlError
+from qarl.evaluate import scheme_costs
 from qarl.kernels import select
-from qarl.kernels.cpu import CpuKernels
+from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.select import select_kernels
-from qarl.policy import inherited
-from qarl.quant import SCHEMES
+from qarl.quant.formats import SCHEMES
+from qarl.sample.policy import inherited
 
 if pytest.importorskip("triton", reason="Triton is not installed").knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET is set, so no GPU is chosen", allow_module_level=True)
@@ -116,5 +117,5 @@ def test_a_run_is_measured_against_the_gpus_memory(tiny_model, machine, tmp_path
 
 
 def test_a_run_folder_does_not_pass_its_device_on(monkeypatch, tmp_path):
-    monkeypatch.setattr("qarl.policy.stored_settings", lambda path: {"device": "cuda", "group_size": 32})
+    monkeypatch.setattr("qarl.sample.policy.stored_settings", lambda path: {"device": "cuda", "group_size": 32})
     assert inherited(tmp_path, ["device", "group_size"], {}) == {"group_size": 32}

@@ -9,8 +9,8 @@ from unittest import mock
 
 import torch
 
-from qarl.kernels import native
-from qarl.kernels.cpu import CpuKernels
+from qarl.kernels.cpu import native
+from qarl.kernels.cpu.backend import CpuKernels
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent

@@ -13,15 +13,15 @@ if not importlib.util.find_spec("vllm"):
 import torch
 from integration.vllm_server import SIZES, serving
 from ranks.launch import train_on
-from rollout.vllm_standin import connected, exported
+from sample.vllm_standin import connected, exported
 from training import runs
 
 import qarl
 from qarl.errors import QarlError, StepFailed
+from qarl.integrations.vllm import starting, transfer
+from qarl.integrations.vllm.generation import sample
 from qarl.model.folder import ModelFolder
-from qarl.rollout.sampling import Sampling
-from qarl.rollout.vllm import starting, transfer
-from qarl.rollout.vllm.generation import sample
+from qarl.sample.sampling import Sampling
 
 MENDED = ("--worker-extension-cls", "integration.vllm_mends.Extension")
 NCCL = (

@@ -13,7 +13,7 @@ import tiny
 import torch
 from compressed_tensors.compressors.pack_quantized.helpers import unpack_from_int32
 from integration.vllm_server import ON_LOOPBACK, SIZES
-from rollout.vllm_standin import exported
+from sample.vllm_standin import exported
 from vllm.config import set_current_vllm_config
 from vllm.distributed import parallel_state
 from vllm.engine.arg_utils import EngineArgs

@@ -9,8 +9,8 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from qarl.rollout.vllm.server import Server, ServerError
-from qarl.rollout.vllm.starting import SERVE_FLAGS
+from qarl.integrations.vllm.server import Server, ServerError
+from qarl.integrations.vllm.starting import SERVE_FLAGS
 
 # Of tiny models that vLLM's kernels take.
 SIZES = {"hidden_size": 128, "num_attention_heads": 4, "head_dim": 32, "intermediate_size": 128}

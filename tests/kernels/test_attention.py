@@ -7,8 +7,8 @@ import pytest
 import torch
 from backends import same_bits, threads
 
-from qarl.batch import TokenBatch
-from qarl.kernels.cpu import CpuKernels
+from qarl.kernels.batch import TokenBatch
+from qarl.kernels.cpu.backend import CpuKernels
 from qarl.records import Heads, Segment, pages_for
 
 PAGES = 32

@@ -7,8 +7,8 @@ import pytest
 import torch
 from backends import same_bits, threads
 
-from qarl import quant
-from qarl.quant import SCALE_RULES, SCHEMES
+from qarl.quant import formats as quant
+from qarl.quant.formats import SCALE_RULES, SCHEMES
 
 # N, K and the 4-bit group: odd sizes, a real one, and groups longer and shorter than a kernel's chunk.
 SHAPES = [(37, 72, 24), (130, 576, 64), (19, 256, 128), (5, 8, 8)]

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 
 from qarl.model.rope import rope_table
-from qarl.quant import UNQUANTIZED, dequantize, quantize
+from qarl.quant.formats import UNQUANTIZED, dequantize, quantize
 
 
 def rounded(x, scheme=UNQUANTIZED):

@@ -10,16 +10,16 @@ from learn import straight_through
 from tiny import FAMILIES, make_model, random_ids, transformers_logprobs
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qarl import ops
+from qarl.kernels import autograd as ops
 from qarl.kernels.select import select_kernels
-from qarl.learn.packing import response_logprobs
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Adapters, Masters
+from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
 from qarl.model.saving import save_model
-from qarl.model.settings import QuantSettings
 from qarl.model.transformer import Transformer
-from qarl.quant import SCHEMES
+from qarl.quant.formats import SCHEMES
+from qarl.quant.settings import QuantSettings
 
 TEMPERATURE = 0.7
 

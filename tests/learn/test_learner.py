@@ -16,12 +16,12 @@ from qarl.learn.objective_settings import ObjectiveSettings
 from qarl.learn.objectives import make_objective
 from qarl.learn.optimizer import Optimizer
 from qarl.learn.optimizer_settings import OptimizerSettings
-from qarl.learn.packing import response_logprobs
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Masters
+from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
-from qarl.model.settings import QuantSettings
 from qarl.model.transformer import Transformer
+from qarl.quant.settings import QuantSettings
 from qarl.records import Rollout
 
 OBJECTIVES = get_args(ObjectiveSettings.model_fields["objective"].annotation)

@@ -6,9 +6,9 @@ from qarl.errors import QarlError
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
-from qarl.model.settings import QuantSettings
 from qarl.model.transformer import Transformer
-from qarl.quant import BF16, SCHEMES
+from qarl.quant.formats import BF16, SCHEMES
+from qarl.quant.settings import QuantSettings
 from qarl.records import Heads
 
 

@@ -17,12 +17,12 @@ sys.path.insert(0, str(Path(__file__).parents[1]))
 from training.runs import HELD_OUT, metrics, outcome, reward, train
 
 from qarl import QarlError
+from qarl.distributed.ranks import launched_ranks
 from qarl.export.folder import export
 from qarl.kernels.select import select_kernels
 from qarl.model import saving
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Masters
-from qarl.ranks import launched_ranks
 
 MODEL, ROOT, SECOND = sys.argv[1], Path(sys.argv[2]), os.environ["RANK"] == "1"
 

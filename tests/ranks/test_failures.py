@@ -138,7 +138,7 @@ def test_what_rank_0_refuses_all_ranks_refuse(command, unbroken):
 
 LAST_WORDS = """
 import atexit, pathlib
-from qarl.ranks import launched_ranks
+from qarl.distributed.ranks import launched_ranks
 
 @atexit.register
 def count_workers():

@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from training.runs import HELD_OUT, PROBLEMS, SHORT, metrics, responses, reward
 
 import qarl
-from qarl.learn.packing import own_share
+from qarl.distributed.ranks import Ranks
 from qarl.model.folder import ModelFolder
-from qarl.ranks import Ranks
+from qarl.model.packing import own_share
 from qarl.records import Rollout
 from qarl.run.shards import shard_reader
 

@@ -9,11 +9,11 @@ from pathlib import Path
 import pytest
 
 import qarl
+from qarl.data.loading import load_evaluation, load_training
+from qarl.data.prompts import encode_problems
 from qarl.model.families import read_config
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
-from qarl.tasks.data import load_evaluation, load_training
-from qarl.tasks.prompts import encode_problems
 from qarl.training.recipes import BUNDLED, resolve
 
 CONFIGS = json.loads((Path(__file__).parents[2] / "benchmarks/paper_models.json").read_text())

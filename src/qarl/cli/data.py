@@ -5,8 +5,8 @@ import json
 
 from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import show
+from qarl.data.loading import DataSettings, load_training
 from qarl.records import Problem
-from qarl.tasks.data import DataSettings, load_training
 
 SHOWN_PROBLEMS = 3
 SHOWN_CHARACTERS = 1000

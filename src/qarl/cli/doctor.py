@@ -10,12 +10,12 @@ from typing import Any
 
 import torch
 
-from qarl.cli.doctor_checks import Check, check_scheme
 from qarl.cli.flags import add_flags, given
+from qarl.evaluate.kernel_checks import Check, check_scheme
 from qarl.kernels.protocol import Kernels
 from qarl.kernels.select import select_kernels
 from qarl.kernels.settings import DeviceSettings
-from qarl.quant import SCHEMES
+from qarl.quant.formats import SCHEMES
 from qarl.text import printable
 
 _PACKAGES = ("qarl-rl", "torch", "triton", "transformers", "numpy")

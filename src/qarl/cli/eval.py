@@ -7,7 +7,7 @@ from typing import Any
 
 from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import show, table
-from qarl.eval_sets import EvalSetSettings, evaluate_sets, resolve
+from qarl.evaluate.sets import EvalSetSettings, evaluate_sets, resolve
 
 _LEFT_OUT = ("data", "eval_data", "overlong_tokens", "overlong_penalty")
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import show
 from qarl.export.folder import FORMATS, export
-from qarl.model.settings import QuantSettings
+from qarl.quant.settings import QuantSettings
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -7,9 +7,9 @@ from typing import Any, get_args
 
 from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import show, table
-from qarl.model.settings import SchemeName
-from qarl.policy import PolicySettings, inherited
-from qarl.scheme_costs import CostSettings, measure_costs
+from qarl.evaluate.scheme_costs import CostSettings, measure_costs
+from qarl.quant.settings import SchemeName
+from qarl.sample.policy import PolicySettings, inherited
 
 _POLICY = [name for name in PolicySettings.model_fields if name not in ("scheme", "device")]
 _OWN = ["prompt_column", "max_problems", "samples_per_prompt", "max_new_tokens", "temperature", "stop", "seed"]

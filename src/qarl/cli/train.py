@@ -8,10 +8,10 @@ from typing import Any
 
 from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import show
+from qarl.data.messages import question_of
+from qarl.distributed.ranks import speaks
 from qarl.errors import QarlError
-from qarl.ranks import speaks
 from qarl.settings import flag
-from qarl.tasks.messages import question_of
 from qarl.training.api import Run, run_training
 from qarl.training.recipes import bundled_names, resolve
 from qarl.training.settings import COMPONENTS, TrainSettings

@@ -18,7 +18,7 @@ from qarl.model.folder import ModelFolder
 from qarl.model.layouts import Piece, pieces
 from qarl.model.plan import Plan
 from qarl.model.saving import published, write_folder
-from qarl.quant import BF16, FP8, INT4, Format, QuantizedWeight, Scheme, dequantize
+from qarl.quant.formats import BF16, FP8, INT4, Format, QuantizedWeight, Scheme, dequantize
 
 logger = logging.getLogger(__name__)
 

@@ -17,10 +17,10 @@ from qarl.export.checkpoint import CheckpointModel
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import Plan, make_plan
 from qarl.model.saving import save_model
-from qarl.model.settings import QuantSettings
-from qarl.policy import inherited
+from qarl.quant.settings import QuantSettings
 from qarl.run import files
 from qarl.run.identity import stored_settings
+from qarl.sample.policy import inherited
 from qarl.settings import flag, user_path
 
 logger = logging.getLogger(__name__)

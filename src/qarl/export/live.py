@@ -9,7 +9,7 @@ from torch import Tensor
 from qarl.export.compressed import Compressed, select
 from qarl.model.config import EMBEDDING
 from qarl.model.weights import Weights
-from qarl.quant import QuantizedWeight
+from qarl.quant.formats import QuantizedWeight
 
 
 class LiveExport:

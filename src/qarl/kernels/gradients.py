@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qarl.batch import TokenBatch
+from qarl.kernels.batch import TokenBatch
 from qarl.records import Heads
 
 # Queries whose attention is differentiated at once. It keeps memory linear in the sequence length.

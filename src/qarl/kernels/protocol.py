@@ -10,9 +10,9 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from qarl.batch import TokenBatch
+from qarl.kernels.batch import TokenBatch
 from qarl.kernels.gradients import Gradients
-from qarl.quant import QuantizedWeight, Scheme
+from qarl.quant.formats import QuantizedWeight, Scheme
 from qarl.records import Heads
 
 

@@ -9,11 +9,11 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from qarl import quant
-from qarl.batch import TokenBatch
+from qarl.kernels.batch import TokenBatch
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.protocol import PackedWeight, Scores
-from qarl.quant import INT8, QuantizedWeight, Scheme
+from qarl.quant import formats as quant
+from qarl.quant.formats import INT8, QuantizedWeight, Scheme
 from qarl.records import PAGE_SIZE, Heads
 
 _LN2 = 0.6931471805599453

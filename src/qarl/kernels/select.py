@@ -10,10 +10,10 @@ import torch
 
 from qarl.errors import QarlError
 from qarl.kernels.cores import usable_cores
-from qarl.kernels.cpu import CpuKernels
+from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.protocol import Kernels
 from qarl.kernels.reference import ReferenceKernels
-from qarl.quant import FP8, Scheme
+from qarl.quant.formats import FP8, Scheme
 
 logger = logging.getLogger(__name__)
 

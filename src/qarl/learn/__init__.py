@@ -1,0 +1,1 @@
+"""The learner, with its objectives, advantages and optimizers."""

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
+from qarl.distributed.ranks import ALONE, Ranks
 from qarl.learn.learner_settings import LearnerSettings
 from qarl.learn.mismatch import measure_gap
 from qarl.learn.objectives import Losses, Objective, Responses
 from qarl.learn.optimizer import Optimizer
-from qarl.learn.packing import micro_batches, own_share, response_logprobs
+from qarl.model.packing import micro_batches, own_share, response_logprobs
 from qarl.model.transformer import Transformer
-from qarl.ranks import ALONE, Ranks
 from qarl.records import Rollout
 
 logger = logging.getLogger(__name__)

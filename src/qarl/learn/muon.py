@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from qarl.ranks import ALONE, Ranks
+from qarl.distributed.ranks import ALONE, Ranks
 
 MOMENTUM = 0.95
 ITERATIONS = 5

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from qarl.distributed.ranks import ALONE, Ranks
 from qarl.learn.muon import muon_update
 from qarl.learn.optimizer_settings import OptimizerSettings
-from qarl.ranks import ALONE, Ranks
 
 BETAS = (0.9, 0.999)
 EPS = 1e-8

@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor, float32
 
-from qarl import ops
-from qarl.batch import TokenBatch
+from qarl.kernels import autograd as ops
+from qarl.kernels.batch import TokenBatch
 from qarl.model.config import Experts
 from qarl.model.weights import Weights
 

@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable
 import torch
 from torch import Tensor
 
+from qarl.distributed.ranks import ALONE, Ranks
 from qarl.kernels.protocol import Kernels
 from qarl.model.config import adapter_names
 from qarl.model.folder import ModelFolder
 from qarl.model.parameters import Parameters
-from qarl.ranks import ALONE, Ranks
 
 
 class _Trained:

@@ -6,8 +6,8 @@ from fnmatch import fnmatchcase
 
 from qarl.errors import QarlError
 from qarl.model.config import ModelConfig
-from qarl.model.settings import QuantSettings
-from qarl.quant import SCALE_RULES, SCHEMES, UNQUANTIZED, Scheme
+from qarl.quant.formats import SCALE_RULES, SCHEMES, UNQUANTIZED, Scheme
+from qarl.quant.settings import QuantSettings
 
 Plan = dict[str, Scheme]
 """The scheme of each projection and of the head, by name."""

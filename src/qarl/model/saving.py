@@ -11,10 +11,10 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from qarl.distributed.ranks import ALONE, Ranks
 from qarl.model.config import ModelConfig
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import ALL, pieces
-from qarl.ranks import ALONE, Ranks
 
 # A shard is held whole while it is written.
 SHARD_BYTES = 1 << 30

@@ -13,9 +13,9 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard, share_comm_ctx
 from torch.distributed.tensor import DTensor
 
+from qarl.distributed.ranks import Ranks
 from qarl.model.config import EMBEDDING, FINAL_NORM, block_of
 from qarl.model.parameters import Parameters
-from qarl.ranks import Ranks
 
 
 class ShardedParameters(Parameters):

@@ -6,15 +6,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qarl import ops
-from qarl.batch import TokenBatch
+from qarl.distributed.ranks import ALONE, Ranks
+from qarl.kernels import autograd as ops
+from qarl.kernels.batch import TokenBatch
 from qarl.kernels.protocol import Kernels
 from qarl.model.config import EMBEDDING, FINAL_NORM, ModelConfig
 from qarl.model.layers import Attention, Mlp, Moe
 from qarl.model.plan import Plan
 from qarl.model.rope import rope_table
 from qarl.model.weights import Source, Weights
-from qarl.ranks import ALONE, Ranks
 
 
 class Transformer:

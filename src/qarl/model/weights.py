@@ -6,12 +6,12 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from qarl.distributed.ranks import Ranks
+from qarl.kernels.autograd import Linear, Norm, Sink
 from qarl.kernels.protocol import Kernels, PackedWeight
 from qarl.model.config import EMBEDDING, ModelConfig
 from qarl.model.plan import Plan
-from qarl.ops import Linear, Norm, Sink
-from qarl.quant import BF16, UNQUANTIZED, QuantizedWeight, Scheme, concatenate
-from qarl.ranks import Ranks
+from qarl.quant.formats import BF16, UNQUANTIZED, QuantizedWeight, Scheme, concatenate
 
 
 class Source(Protocol):

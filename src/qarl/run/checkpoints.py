@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any
 
 import xxhash
 
+from qarl.distributed.ranks import ALONE, Ranks
 from qarl.errors import QarlError
-from qarl.ranks import ALONE, Ranks
 from qarl.run import files
 
 if TYPE_CHECKING:

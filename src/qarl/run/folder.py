@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, Self
 
 from pydantic_core import to_jsonable_python
 
+from qarl.distributed.ranks import ALONE, Ranks, T
 from qarl.errors import QarlError
-from qarl.ranks import ALONE, Ranks, T
 from qarl.run import files
 from qarl.run.checkpoints import Checkpoints
 from qarl.run.identity import CONFIG, RECORD, Identity

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from qarl.ranks import speaks
+from qarl.distributed.ranks import speaks
 from qarl.text import printable
 
 

@@ -15,7 +15,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from qarl.ranks import speaks
+from qarl.distributed.ranks import speaks
 from qarl.text import printable
 
 _FIGURES = {"reward/mean": "reward {:.3f}", "response/length": "length {:.0f}", "mismatch/max_abs": "mismatch {:.2g}"}

@@ -12,7 +12,7 @@ from pathlib import Path
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
 
-from qarl.ranks import Ranks
+from qarl.distributed.ranks import Ranks
 
 SHARD_BYTES = 1 << 28
 """Of one rank's file, unless one tensor's part is larger. Writing a file takes twice its size in memory."""

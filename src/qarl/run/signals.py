@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from types import FrameType
 
-from qarl.ranks import Ranks
+from qarl.distributed.ranks import Ranks
 
 logger = logging.getLogger(__name__)
 

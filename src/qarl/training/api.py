@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from qarl.data.loading import ProblemSet, load_evaluation, load_training, save_sources
+from qarl.data.overlap import warn_of_overlap
+from qarl.data.prompts import encode_problems, prompt_room
+from qarl.distributed.ranks import Ranks, launched_ranks
 from qarl.errors import QarlError
-from qarl.ranks import Ranks, launched_ranks
+from qarl.rewards.rewarder import Rewarder
 from qarl.run.folder import RunFolder
 from qarl.run.logs import Row
 from qarl.run.notes import notes_shown
 from qarl.settings import user_path
-from qarl.tasks.data import ProblemSet, load_evaluation, load_training, save_sources
-from qarl.tasks.overlap import warn_of_overlap
-from qarl.tasks.prompts import encode_problems, prompt_room
-from qarl.tasks.rewards import Rewarder
 from qarl.training.recipes import resolve
 from qarl.training.settings import TrainSettings
 

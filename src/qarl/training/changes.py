@@ -3,13 +3,13 @@
 import logging
 from pathlib import Path
 
+from qarl.distributed.ranks import Ranks
 from qarl.errors import QarlError
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
-from qarl.ranks import Ranks
+from qarl.rewards.user_rewards import reward_file
 from qarl.run.folder import RunFolder
 from qarl.run.identity import digest, weights_fingerprint
-from qarl.tasks.user_rewards import reward_file
 from qarl.training.settings import TrainSettings
 from qarl.training.trainer import Trainer
 

@@ -2,12 +2,12 @@
 
 from statistics import fmean
 
-from qarl.evaluation import Encoded, evaluate
-from qarl.ranks import Ranks
-from qarl.rollout.engine import Engine
-from qarl.rollout.sampling import Sampling
+from qarl.distributed.ranks import Ranks
+from qarl.evaluate.grading import Encoded, evaluate
+from qarl.rewards.rewarder import Rewarder
 from qarl.run.logs import Row
-from qarl.tasks.rewards import Rewarder
+from qarl.sample.engine import Engine
+from qarl.sample.sampling import Sampling
 from qarl.training.clock import Clock
 from qarl.training.settings import TrainSettings
 

@@ -7,18 +7,18 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
-from qarl.evaluation import Encoded
+from qarl.data.order import take
+from qarl.distributed.ranks import Ranks
+from qarl.evaluate.grading import Encoded
 from qarl.learn.advantages import group_advantages
 from qarl.learn.objectives import Objective
-from qarl.ranks import Ranks
 from qarl.records import Problem, Rollout
-from qarl.rollout.sampler import Sampler
-from qarl.rollout.sampling import Sampling
+from qarl.rewards.rewarder import Pending, Rewarder, Rewards
 from qarl.run.logs import Row
-from qarl.tasks.diagnostics import Span, error_metrics, find_errors
-from qarl.tasks.order import take
-from qarl.tasks.rewards import Pending, Rewarder, Rewards
+from qarl.sample.sampler import Sampler
+from qarl.sample.sampling import Sampling
 from qarl.training.clock import Clock
+from qarl.training.error_tokens import Span, error_metrics, find_errors
 from qarl.training.settings import TrainSettings
 
 

@@ -5,15 +5,15 @@ from collections import Counter
 
 import psutil
 
+from qarl.distributed.ranks import ALONE, Ranks
 from qarl.errors import QarlError
+from qarl.kernels.autograd import LOGITS_KEPT, LOGITS_PER_CHUNK
 from qarl.kernels.cores import memory_limit
 from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig, block_of
 from qarl.model.plan import Plan, bf16_plan, make_plan
-from qarl.ops import LOGITS_KEPT, LOGITS_PER_CHUNK
-from qarl.ranks import ALONE, Ranks
 from qarl.records import PAGE_SIZE, pages_for
-from qarl.rollout.settings import HOST_CACHE_GIB
+from qarl.sample.settings import HOST_CACHE_GIB
 from qarl.training.settings import TrainSettings
 
 GIB = 2**30

@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from qarl.errors import QarlError
+from qarl.rewards.settings import GRADERS
 from qarl.settings import user_path
-from qarl.tasks.reward_settings import GRADERS
 from qarl.training.settings import TrainSettings
 
 BUNDLED = Path(__file__).parent.parent / "recipes"

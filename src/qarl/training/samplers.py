@@ -6,19 +6,19 @@ from functools import partial
 
 import torch
 
+from qarl.distributed.ranks import Ranks
 from qarl.errors import QarlError
-from qarl.learn.packing import response_logprobs
+from qarl.integrations.vllm.sampler import VllmSampler
+from qarl.integrations.vllm.server import Server, ServerError
+from qarl.integrations.vllm.starting import check, how_to_start
+from qarl.integrations.vllm.transfer import FolderTransfer, NcclTransfer, Transfer
+from qarl.integrations.vllm.updater import Updater
 from qarl.model.folder import ModelFolder
+from qarl.model.packing import response_logprobs
 from qarl.model.transformer import Transformer
-from qarl.ranks import Ranks
-from qarl.rollout.engine import Engine
-from qarl.rollout.sampler import Sampler
-from qarl.rollout.vllm.sampler import VllmSampler
-from qarl.rollout.vllm.server import Server, ServerError
-from qarl.rollout.vllm.starting import check, how_to_start
-from qarl.rollout.vllm.transfer import FolderTransfer, NcclTransfer, Transfer
-from qarl.rollout.vllm.updater import Updater
 from qarl.run.files import PARTIAL
+from qarl.sample.engine import Engine
+from qarl.sample.sampler import Sampler
 from qarl.settings import user_path
 from qarl.training.settings import TrainSettings
 

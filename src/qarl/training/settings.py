@@ -6,17 +6,17 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from qarl.data.loading import DataSettings
+from qarl.data.prompts import PromptSettings
 from qarl.kernels.settings import DeviceSettings
 from qarl.learn.learner_settings import LearnerSettings
 from qarl.learn.objective_settings import ObjectiveSettings
 from qarl.learn.optimizer_settings import OptimizerSettings
-from qarl.model.settings import QuantSettings
-from qarl.rollout.settings import MOST_RESPONSES, MOST_SAMPLES, EngineSettings, SamplerSettings, SamplingSettings
+from qarl.quant.settings import QuantSettings
+from qarl.rewards.settings import RewardSettings
 from qarl.run.settings import RunSettings
+from qarl.sample.settings import MOST_RESPONSES, MOST_SAMPLES, EngineSettings, SamplerSettings, SamplingSettings
 from qarl.settings import Incidental, Settings, user_path
-from qarl.tasks.data import DataSettings
-from qarl.tasks.prompts import PromptSettings
-from qarl.tasks.reward_settings import RewardSettings
 
 DEFAULT_STEPS = 100
 

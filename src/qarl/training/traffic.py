@@ -3,8 +3,8 @@
 import math
 from types import SimpleNamespace
 
-from qarl.learn.packing import micro_batches
 from qarl.model.config import EMBEDDING, ModelConfig
+from qarl.model.packing import micro_batches
 from qarl.model.plan import Plan, bf16_plan, make_plan
 from qarl.training.memory import muon_shapes, packed_bytes
 from qarl.training.settings import TrainSettings

@@ -5,7 +5,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from qarl.evaluation import Encoded
+from qarl.distributed.ranks import ALONE, Ranks
+from qarl.evaluate.grading import Encoded
 from qarl.kernels.select import select_kernels
 from qarl.learn.learner import Learner
 from qarl.learn.objectives import make_objective
@@ -15,10 +16,9 @@ from qarl.model.masters import Adapters, Masters
 from qarl.model.plan import bf16_plan, make_plan
 from qarl.model.saving import save_model
 from qarl.model.transformer import Transformer
-from qarl.ranks import ALONE, Ranks
-from qarl.rollout.engine import Engine
-from qarl.rollout.sampling import Sampling
-from qarl.tasks.rewards import Rewarder
+from qarl.rewards.rewarder import Rewarder
+from qarl.sample.engine import Engine
+from qarl.sample.sampling import Sampling
 from qarl.training.advice import divergence
 from qarl.training.experience import Collector
 from qarl.training.memory import check_memory

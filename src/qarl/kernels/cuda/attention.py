@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qarl.batch import TokenBatch
+from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
 from qarl.records import PAGE_SIZE, Heads

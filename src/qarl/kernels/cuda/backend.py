@@ -8,7 +8,7 @@ from qarl.kernels.cuda.graphs import GraphRecorder
 from qarl.kernels.cuda.quantize import dequantize, quantize
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.protocol import PackedWeight, Recorder
-from qarl.quant import BF16, INT4, QuantizedWeight
+from qarl.quant.formats import BF16, INT4, QuantizedWeight
 from qarl.records import Heads
 
 

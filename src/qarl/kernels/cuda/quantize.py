@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qarl.kernels.cuda.launch import launch, row_tile, tiles, warps_for
 from qarl.kernels.cuda.numerics import narrow, widen
-from qarl.quant import BF16, QuantizedWeight, Scheme
+from qarl.quant.formats import BF16, QuantizedWeight, Scheme
 
 _TINY = tl.constexpr(2.0**-100)
 # Adding this leaves an fp32 value no bits for a fraction, which rounds it half to even.

@@ -1,0 +1,1 @@
+"""Problems: from a file or a data set to prompts and reference answers."""

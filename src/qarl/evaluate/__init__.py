@@ -1,0 +1,1 @@
+"""Measuring a model: accuracy, the cost of each scheme, and the checks of `qarl doctor`."""

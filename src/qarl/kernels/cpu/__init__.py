@@ -1,0 +1,1 @@
+"""The native CPU backend. Its kernels are in csrc/."""

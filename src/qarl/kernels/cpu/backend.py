@@ -1,0 +1,162 @@
+"""The native CPU backend: allocates each result and hands the buffers to csrc/."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, bfloat16, float32, int32, int64
+
+from qarl.kernels.batch import TokenBatch
+from qarl.kernels.cpu import native
+from qarl.kernels.cpu.gradients import CpuGradients
+from qarl.kernels.cpu.native import address
+from qarl.kernels.gradients import Gradients
+from qarl.kernels.protocol import PackedWeight, Scores
+from qarl.quant.formats import BF16, FP8, INT4, INT8, QuantizedWeight, Scheme
+from qarl.records import Heads
+
+# As in csrc/kernels.h.
+_FORMATS = {BF16: 0, INT8: 1, INT4: 2, FP8: 3}
+
+
+class CpuKernels:
+    name = "cpu"
+    device = torch.device("cpu")
+
+    def __init__(self, instruction_set: str | None = None) -> None:
+        self.instruction_set = instruction_set or native.chosen_instruction_set()
+        self._native = native.load(self.instruction_set)
+        self._panel = self._native.panel_width()
+        self.gradients: Gradients = CpuGradients(
+            self._native, bfloat16 if self.instruction_set == "avx512" else float32
+        )
+
+    def free_memory(self) -> int | None:
+        return None
+
+    def recorder(self) -> None:
+        return None
+
+    def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
+        if scheme.weights is BF16:
+            return QuantizedWeight(weight.bfloat16(), None, scheme)
+        weight = (weight if weight.dtype is bfloat16 else weight.float()).contiguous()
+        *rows, k = weight.shape
+        group, divisors = scheme.group or k, torch.tensor(scheme.divisors, dtype=float32)
+        codes = torch.empty(*rows, k * scheme.weights.bits // 8, dtype=scheme.weights.storage)
+        scales = torch.empty(*rows, k // group, dtype=bfloat16)
+        self._native.quantize(
+            weight.data_ptr(), weight.dtype is float32, math.prod(rows), k, _FORMATS[scheme.weights], group,
+            divisors.data_ptr(), len(divisors), codes.data_ptr(), scales.data_ptr(),
+        )  # fmt: skip
+        return QuantizedWeight(codes, scales, scheme)
+
+    def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
+        if weight.scales is None:
+            return weight.codes.to(dtype)
+        format, (*rows, k) = weight.scheme.weights, weight.shape
+        out = torch.empty(weight.shape, dtype=dtype)
+        self._native.dequantize(
+            address(weight.codes, format.storage), address(weight.scales, bfloat16), math.prod(rows), k,
+            _FORMATS[format], weight.scheme.group or k, out.data_ptr(), dtype is float32,
+        )  # fmt: skip
+        return out
+
+    def pack(self, weight: QuantizedWeight) -> PackedWeight:
+        format, (*stack, n, k) = weight.scheme.weights, weight.shape
+        experts, panels = math.prod(stack), math.ceil(n / self._panel)
+        codes = torch.empty(experts, panels, math.ceil(k * format.bits / 32), self._panel, dtype=int32)
+        self._native.pack(address(weight.codes, format.storage), experts, n, k, _FORMATS[format], codes.data_ptr())
+        scales = weight.scales
+        if scales is not None:
+            scales = F.pad(scales, (0, 0, 0, -n % self._panel)).view(experts, panels, self._panel, -1).mT.contiguous()
+        return PackedWeight(codes, scales, weight.scheme, weight.shape)
+
+    def unpack(self, weight: PackedWeight) -> QuantizedWeight:
+        format, (*stack, n, k) = weight.scheme.weights, weight.shape
+        codes = torch.empty(*stack, n, k // 2 if format is INT4 else k, dtype=format.storage)
+        self._native.unpack(weight.codes.data_ptr(), math.prod(stack), n, k, _FORMATS[format], codes.data_ptr())
+        scales = weight.scales
+        if scales is not None:
+            scales = scales.mT.reshape(*stack, -1, scales.shape[2])[..., :n, :].contiguous()
+        return QuantizedWeight(codes, scales, weight.scheme)
+
+    def count_flips(self, old: PackedWeight, new: PackedWeight) -> int:
+        format = _FORMATS[new.scheme.weights]
+        return self._native.count_flips(old.codes.data_ptr(), new.codes.data_ptr(), new.codes.numel(), format)
+
+    def gemm(
+        self,
+        x: Tensor,
+        weight: PackedWeight,
+        offsets: Tensor | None = None,
+        bias: Tensor | None = None,
+        residual: Tensor | None = None,
+        multiplier: float = 1.0,
+        dtype: torch.dtype = bfloat16,
+    ) -> Tensor:
+        (m, k), n, scheme = x.shape, weight.shape[-2], weight.scheme
+        if k != weight.shape[-1]:
+            raise TypeError(f"rows of {k} values cannot meet a weight of shape {weight.shape}")
+        out = torch.empty(m, n, dtype=dtype)
+        self._native.gemm(
+            address(x, bfloat16), m, address(offsets, int32), weight.codes.data_ptr(),
+            address(weight.scales, bfloat16), 1 if offsets is None else weight.shape[0], n, k,
+            _FORMATS[scheme.weights], scheme.group or k, _FORMATS[scheme.activations], address(bias, float32),
+            address(residual, float32), multiplier, out.data_ptr(), dtype is float32,
+        )  # fmt: skip
+        return out
+
+    def new_cache(self, pages: int, heads: Heads) -> Tensor:
+        return torch.empty(pages, heads.keys, 2 * self._native.page_words(heads.size), dtype=bfloat16)
+
+    def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: Heads) -> Tensor:
+        tokens = qkv.shape[0]
+        out = torch.empty(tokens, heads.queries * heads.size, dtype=bfloat16)
+        self._native.attention(
+            address(qkv, bfloat16), tokens, heads.queries, heads.keys, heads.size, address(rope, float32), heads.scale,
+            batch.layout.data_ptr(), batch.tables.data_ptr(), batch.tables.shape[1], cache.data_ptr(), out.data_ptr(),
+        )  # fmt: skip
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        rows, width = x.shape
+        out = torch.empty(rows, width, dtype=bfloat16)
+        self._native.rms_norm(address(x, float32), address(weight, float32), rows, width, eps, out.data_ptr())
+        return out
+
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        rows, both = gate_up.shape
+        out = torch.empty(rows, both // 2, dtype=bfloat16)
+        self._native.swiglu(address(gate_up, bfloat16), rows, both // 2, out.data_ptr())
+        return out
+
+    def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
+        rows, count = logits.shape
+        experts, weights = torch.empty(rows, top_k, dtype=int64), torch.empty(rows, top_k, dtype=float32)
+        self._native.route(
+            address(logits, float32), rows, count, top_k, renormalize, experts.data_ptr(), weights.data_ptr()
+        )
+        return experts, weights
+
+    def combine(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor, multiplier: float) -> Tensor:
+        out = torch.empty_like(residual)
+        self._native.combine(
+            address(outputs, bfloat16), address(places, int64), address(weights, float32), address(residual, float32),
+            *places.shape, residual.shape[1], multiplier, out.data_ptr(),
+        )  # fmt: skip
+        return out
+
+    def score(self, logits: Tensor, temperature: float, tokens: Tensor) -> Scores:
+        return self._score(logits, temperature, None, tokens)
+
+    def sample(self, logits: Tensor, temperature: float, uniforms: Tensor) -> Scores:
+        return self._score(logits, temperature, uniforms, torch.empty(len(logits), dtype=int64))
+
+    def _score(self, logits: Tensor, temperature: float, uniforms: Tensor | None, tokens: Tensor) -> Scores:
+        logprobs, entropy = torch.empty(len(logits), dtype=float32), torch.empty(len(logits), dtype=float32)
+        self._native.score(
+            address(logits, float32), *logits.shape, temperature, address(uniforms, torch.float64),
+            address(tokens, int64), logprobs.data_ptr(), entropy.data_ptr(),
+        )  # fmt: skip
+        return Scores(tokens, logprobs, entropy)

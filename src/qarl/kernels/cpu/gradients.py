@@ -1,0 +1,47 @@
+"""The parts of the backward that torch's CPU operators would take several passes over."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor, bfloat16, float32
+
+from qarl.kernels.batch import TokenBatch
+from qarl.kernels.cpu.native import address
+from qarl.kernels.gradients import Gradients
+from qarl.records import Heads
+
+_ROWS_PER_BLOCK = 64
+
+
+class CpuGradients(Gradients):
+    def __init__(self, native: ModuleType, dtype: torch.dtype) -> None:
+        super().__init__(dtype)
+        self._native = native
+
+    def rms_norm(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
+        rows, width = x.shape
+        to_x, partial = torch.empty_like(x), x.new_empty(rows // _ROWS_PER_BLOCK + 1, width)
+        self._native.rms_norm_gradient(
+            address(grad, bfloat16), address(x, float32), address(weight, float32), rows, width, eps,
+            to_x.data_ptr(), len(partial), partial.data_ptr(),
+        )  # fmt: skip
+        return to_x, partial.sum(0)
+
+    def swiglu(self, grad: Tensor, gate_up: Tensor) -> Tensor:
+        out = torch.empty_like(gate_up)
+        self._native.swiglu_gradient(address(grad, bfloat16), address(gate_up, bfloat16), *grad.shape, out.data_ptr())
+        return out
+
+    def attention(self, grad: Tensor, qkv: Tensor, rope: Tensor, batch: TokenBatch, heads: Heads) -> Tensor:
+        spans, end = [], 0
+        for lengths in batch.groups:
+            prompt = end
+            for index, length in enumerate(lengths):
+                spans.append((end, length, prompt, lengths[0] if index else 0))
+                end += length
+        segments, out = torch.tensor(spans, dtype=torch.int32), torch.empty_like(qkv)
+        self._native.attention_gradient(
+            address(grad, bfloat16), address(qkv, bfloat16), heads.queries, heads.keys, heads.size,
+            address(rope, float32), heads.scale, segments.data_ptr(), len(spans), out.data_ptr(),
+        )  # fmt: skip
+        return out

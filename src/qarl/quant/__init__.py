@@ -1,0 +1,1 @@
+"""Number formats, and how weights are rounded to them."""

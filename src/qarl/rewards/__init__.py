@@ -1,0 +1,1 @@
+"""Rewards: the built-in graders, and users' functions in worker processes."""

@@ -1,0 +1,1 @@
+"""Sampling: the engine, its scheduler, and the policy that `qarl.load` returns."""

@@ -1,0 +1,22 @@
+"""What the training loop asks of whatever generates its rollouts."""
+
+from collections.abc import Iterator
+from typing import Protocol
+
+from qarl.records import Rollout
+from qarl.sample.sampling import Sampling
+
+
+class Sampler(Protocol):
+    exact: bool
+    """Whether its log-probs should equal those of an aligned learner in every bit."""
+
+    def load(self, version: int) -> None:
+        """Serve the model's present weights from now on. Every rank calls this, before any rollout of them."""
+
+    def stream(
+        self, prompts: list[list[int]], sampling: Sampling, version: int = 0
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        """Each prompt's index and rollouts, in any order."""
+
+    def close(self) -> None: ...
