@@ -5,7 +5,7 @@ import json
 
 import pytest
 import torch
-from QARL import cli
+from qarl import cli
 
 import qarl
 from qarl.cli import doctor
