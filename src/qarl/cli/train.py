@@ -9,7 +9,7 @@ from typing import Any
 from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import show
 from qarl.data.messages import question_of
-from qarl.distributed.ranks import speaks
+from qarl.distributed.ranks import is_main_rank
 from qarl.errors import QarlError
 from qarl.settings import flag
 from qarl.training.api import Run, run_training
@@ -32,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     if args.recipe is None:
         _refuse_swallowed_recipe(flags)
     result, examples = run_training(resolve(args.recipe, flags))
-    if not speaks():
+    if not is_main_rank():
         return
     summary = _summarize(result)
     if args.json:

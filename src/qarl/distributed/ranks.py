@@ -95,7 +95,7 @@ def launched_ranks(device: str) -> AbstractContextManager[Ranks]:
     return joined(device)
 
 
-def speaks() -> bool:
+def is_main_rank() -> bool:
     """Only rank 0 shows notes, progress and results, since the others would repeat them."""
     return not _launched() or os.environ["RANK"] == "0"
 

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from qarl.distributed.ranks import speaks
+from qarl.distributed.ranks import is_main_rank
 from qarl.text import printable
 
 
@@ -23,7 +23,7 @@ def notes_shown(unless_configured: bool = False) -> Iterator[None]:
     handler, level = logging.StreamHandler(), logger.level
     handler.setFormatter(_Formatter())
     logger.addHandler(handler)
-    logger.setLevel(logging.INFO if speaks() else logging.ERROR)
+    logger.setLevel(logging.INFO if is_main_rank() else logging.ERROR)
     try:
         yield
     finally:

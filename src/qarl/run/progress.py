@@ -15,7 +15,7 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from qarl.distributed.ranks import speaks
+from qarl.distributed.ranks import is_main_rank
 from qarl.text import printable
 
 _FIGURES = {"reward/mean": "reward {:.3f}", "response/length": "length {:.0f}", "mismatch/max_abs": "mismatch {:.2g}"}
@@ -71,7 +71,7 @@ class Progress:
         self._time_left = f"{_duration(seconds)} left" if self._unfinished() else ""
 
     def _print(self, line: str) -> None:
-        if not speaks():
+        if not is_main_rank():
             return
         if self._console is not None:
             self._console.print(Text(printable(line)))
@@ -86,7 +86,7 @@ def show_progress(steps: int, done: int = 0) -> Iterator[Progress]:
     """Show a run of `steps` steps, of which earlier processes did `done`."""
     terminal = sys.stderr
     console = Console(file=terminal, markup=False, emoji=False, highlight=False, force_jupyter=False)
-    if not (speaks() and terminal.isatty() and console.is_interactive):
+    if not (is_main_rank() and terminal.isatty() and console.is_interactive):
         yield Progress(steps, done, None)
         return
     progress = Progress(steps, done, console)
