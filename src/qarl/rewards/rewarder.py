@@ -13,8 +13,9 @@ from qarl.records import Problem, Rollout
 from qarl.rewards.graders import GRADE_SECONDS
 from qarl.rewards.scorers import ChoiceScorer, Later, MathScorer, Outcome, Scorer, UserScorer
 from qarl.rewards.settings import RewardSettings
-from qarl.rewards.user_rewards import Score, short_name
+from qarl.rewards.user_rewards import Score
 from qarl.rewards.workers import Failure, default_size
+from qarl.user_code import function_name
 
 logger = logging.getLogger(__name__)
 
@@ -50,7 +51,7 @@ class Rewarder:
     def __init__(self, settings: RewardSettings) -> None:
         self._settings = settings
         self._weights = settings.reward_weights or [1.0] * len(settings.reward)
-        self._names = _distinct(short_name(reward) for reward in settings.reward)
+        self._names = _distinct(function_name(reward) for reward in settings.reward)
         self._warned: set[str] = set()
         self._scorers: list[Scorer] = []
         size, seconds = settings.reward_workers or default_size(), settings.reward_timeout

@@ -19,6 +19,7 @@ from qarl.rewards.graders import Comparison
 from qarl.rewards.user_rewards import Score
 from qarl.rewards.workers import Failure, Workers
 from qarl.settings import user_path
+from qarl.user_code import UNREPEATABLE, function_name
 
 logger = logging.getLogger(__name__)
 
@@ -84,7 +85,7 @@ class UserScorer(_PooledScorer):
     builtin = False
 
     def __init__(self, reward: str | Callable[..., Any], size: int, seconds: float) -> None:
-        self._name = user_rewards.short_name(reward)
+        self._name = function_name(reward)
         if isinstance(reward, str):
             _check_file(reward)
         try:
@@ -149,13 +150,13 @@ class UserScorer(_PooledScorer):
 
 
 def _check_file(reward: str) -> None:
-    if reward.startswith(user_rewards.UNREPEATABLE):
+    if reward.startswith(UNREPEATABLE):
         raise QarlError(
-            f"the reward {user_rewards.short_name(reward)} was given from Python. "
+            f"the reward {function_name(reward)} was given from Python. "
             "Pass it to qarl.train again, or put it in a file and give --reward FILE.py:FUNCTION."
         )
     file = reward.rpartition(":")[0]
-    if not user_path(file).is_file():
+    if file.endswith(".py") and not user_path(file).is_file():
         raise QarlError(f"the reward file {file} does not exist. Check its path, which starts from {Path.cwd()}.")
 
 

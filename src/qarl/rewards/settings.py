@@ -1,13 +1,12 @@
 """The settings of rewards."""
 
-import re
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
 from pydantic import Field, field_serializer, field_validator, model_validator
 
-from qarl.rewards.user_rewards import UNREPEATABLE, reward_text
 from qarl.settings import Incidental, OneOrMore, Settings
+from qarl.user_code import function_text, is_function_text
 
 GRADERS = ("math", "choice")
 
@@ -36,7 +35,7 @@ class RewardSettings(Settings):
         for reward in rewards:
             if isinstance(reward, str) and reward.endswith(".py"):
                 raise ValueError("a file needs the name of its function too, as FILE.py:FUNCTION")
-            if isinstance(reward, str) and not re.fullmatch(rf"math|choice|.+\.py:\w+|{UNREPEATABLE}.+", reward):
+            if isinstance(reward, str) and reward not in GRADERS and not is_function_text(reward):
                 raise ValueError("a reward is math, choice or FILE.py:FUNCTION")
         return rewards
 
@@ -51,4 +50,4 @@ class RewardSettings(Settings):
 
     @field_serializer("reward")
     def _reward_texts(self, rewards: list[Any]) -> list[str]:
-        return [reward_text(reward) for reward in rewards]
+        return [function_text(reward) for reward in rewards]

@@ -1,22 +1,18 @@
 """Users' reward functions, in TRL's and verl's conventions: naming, loading and calling them."""
 
 import asyncio
-import importlib.util
 import inspect
 import math
-import sys
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from qarl.errors import QarlError
 from qarl.records import Problem, Rollout
-from qarl.settings import user_path
+from qarl.user_code import function_name, load_function
 
-UNREPEATABLE = "python:"
 _VERL_ARGUMENTS = ("data_source", "solution_str", "ground_truth", "extra_info")
 _TRL_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 _SIGNATURES = (
@@ -38,31 +34,6 @@ class Score:
     value: float
     """NaN where the reward does not apply."""
     extras: Mapping[str, float] = field(default_factory=dict)
-
-
-def short_name(reward: str | Callable[..., Any]) -> str:
-    if isinstance(reward, str):
-        return reward.rpartition(":")[2]
-    function = getattr(reward, "func", reward)  # A partial has no name of its own.
-    return getattr(function, "__name__", type(function).__name__).strip("<>")
-
-
-def reward_text(reward: str | Callable[..., Any]) -> str:
-    """The same text in every process: `FILE.py:FUNCTION` where that loads the reward, and otherwise `python:NAME`."""
-    if isinstance(reward, str):
-        file, _, name = reward.rpartition(":")
-        return f"{user_path(file).resolve()}:{name}" if file.endswith(".py") else reward
-    name, module = short_name(reward), inspect.getmodule(reward)
-    file = getattr(module, "__file__", None) or ""
-    if module and module.__name__ != "__main__" and not module.__package__ and file.endswith(".py"):  # noqa: SIM102
-        if getattr(module, name, None) is reward:
-            return reward_text(f"{file}:{name}")
-    return UNREPEATABLE + name
-
-
-def reward_file(reward: str | Callable[..., Any]) -> str | None:
-    file = reward_text(reward).rpartition(":")[0]
-    return file if file.endswith(".py") and Path(file).is_file() else None
 
 
 def trl_arguments(problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> dict[str, Any]:
@@ -100,10 +71,10 @@ class Caller:
     """Lives in a worker. Called with arguments it gives scores, and with none the function's signature."""
 
     def __init__(self, reward: str | Callable[..., Any]) -> None:
-        self._function = _load(reward) if isinstance(reward, str) else reward
+        self._function = load_function(reward) if isinstance(reward, str) else reward
         # One loop serves every call, since a client that the function keeps is bound to its first loop.
         self._loop = asyncio.new_event_loop()
-        name = short_name(reward)
+        name = function_name(reward)
         try:
             signature = inspect.signature(self._function)
         except (TypeError, ValueError):
@@ -158,18 +129,3 @@ def _score(value: Any) -> float:
     if number is None or math.isinf(number):
         raise TypeError(f"it returned {value!r:.80}, and a reward must be a finite number or None")
     return number
-
-
-def _load(reward: str) -> Any:
-    file, _, name = reward.rpartition(":")
-    path = user_path(file).resolve()
-    # The file imports its neighbours as a script would. A name such as math.py must not displace a loaded module.
-    sys.path.insert(0, str(path.parent))
-    spec = importlib.util.spec_from_file_location(f"_reward_{path.stem}", path)
-    assert spec and spec.loader
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(module)
-    if not hasattr(module, name):
-        own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == spec.name]
-        raise QarlError(f"{file} has no function named {name} (it has: {', '.join(own) or 'none'}).")
-    return getattr(module, name)

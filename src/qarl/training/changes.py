@@ -7,11 +7,11 @@ from qarl.distributed.ranks import Ranks
 from qarl.errors import QarlError
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
-from qarl.rewards.user_rewards import reward_file
 from qarl.run.folder import RunFolder
 from qarl.run.identity import digest, weights_fingerprint
 from qarl.training.settings import TrainSettings
 from qarl.training.trainer import Trainer
+from qarl.user_code import function_file
 
 logger = logging.getLogger(__name__)
 
@@ -30,7 +30,7 @@ def check_changes(run: RunFolder, trainer: Trainer) -> None:
                 f"the {name} of --model {settings.model} changed after the run in {run.path} began. "
                 "Put the earlier model back to resume the run, or use a new --out to start another."
             )
-    files = dict.fromkeys(filter(None, map(reward_file, settings.reward)))
+    files = dict.fromkeys(filter(None, map(function_file, settings.reward)))
     tolerated = {f"reward file {file}": digest([Path(file).read_bytes()]) for file in files}
     tolerated["--micro-batch-tokens"] = str(settings.micro_batch_tokens)
     tolerated["--device"] = trainer.sampled.kernels.device.type
