@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import KW_ONLY, dataclass, field
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -26,19 +26,48 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Rollout:
+class Sequence:
+    """What a learner trains on: a prompt, the tokens after it, and which of those count in the loss."""
+
     prompt_ids: list[int]
     token_ids: list[int]
     """The response, with its end token if it has one."""
+    _: KW_ONLY
+    mask: list[bool] = field(default_factory=list)
+    """One for each of `token_ids`, true where the token is trained. If it is left out, all are."""
+
+    def __post_init__(self) -> None:
+        if not self.mask:
+            object.__setattr__(self, "mask", [True] * len(self.token_ids))
+
+
+@dataclass(frozen=True)
+class Rollout(Sequence):
+    """A sequence that a policy sampled."""
+
     logprobs: Tensor
     """The sampler's fp32 log-prob of each response token, after temperature."""
     text: str
+    """The response without special tokens, up to the first stop string."""
     finished: bool
     """False when the response was cut off at the length limit."""
     version: int = 0
     """The number of updates behind the weights that sampled it."""
     entropy: float = 0.0
     """The mean entropy of the distributions that its tokens were drawn from."""
+    _: KW_ONLY
+    temperature: float = 1.0
+    max_new_tokens: int | None = None
+    """The length limit that it was sampled under, if that is known."""
+    raw_text: str = ""
+    """Like `text`, but with the special tokens other than end and pad tokens. If it is left out, it is `text`."""
+    prompt_text: str = ""
+    """The prompt as the model saw it, with its special tokens."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.raw_text:
+            object.__setattr__(self, "raw_text", self.text)
 
 
 @dataclass(frozen=True)

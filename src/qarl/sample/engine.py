@@ -14,6 +14,7 @@ from qarl.kernels.protocol import Scores
 from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
 from qarl.records import Rollout, Segment, pages_for
+from qarl.sample.detokenizer import Detokenizer
 from qarl.sample.replay import ReplayedDecoder
 from qarl.sample.sampling import Sampling, draw
 from qarl.sample.scheduler import Scheduler, Stream
@@ -54,16 +55,18 @@ class Engine:
         ends: frozenset[int],
         settings: EngineSettings,
         special: Mapping[str, int] | None = None,
+        detokenizer: Detokenizer | None = None,
     ) -> None:
         """`special` holds the tokens that `decode` leaves out, since a stop string may name one."""
         self.special = special or {}
         self.model, self.decode, self.ends, self.settings = model, decode, ends, settings
+        self.detokenizer = detokenizer
         self.preemptions = 0
 
     @classmethod
     def of(cls, model: Transformer, folder: ModelFolder, settings: EngineSettings) -> Self:
         """With the folder's tokenizer and end tokens."""
-        return cls(model, folder.decode, folder.end_tokens, settings, folder.special_tokens)
+        return cls(model, folder.decode, folder.end_tokens, settings, folder.special_tokens, Detokenizer(folder))
 
     def load(self, version: int) -> None:
         """The engine runs the model itself, so there is nothing to send."""
@@ -100,7 +103,11 @@ class Engine:
             extended = self._step(work, caches, decoder, sampling, scheduler)
             for group in dict.fromkeys(response.prompt for response in extended):
                 if isinstance(group, _Prompt) and group.done:
-                    yield group.index, [self._rollout(group, each, sampling, version) for each in group.responses]
+                    shown = self.detokenizer.prompt_text(group.tokens) if self.detokenizer else ""
+                    yield (
+                        group.index,
+                        [self._rollout(group, each, sampling, version, shown) for each in group.responses],
+                    )
         self.preemptions += scheduler.preemptions
 
     @torch.inference_mode()
@@ -151,12 +158,24 @@ class Engine:
         # A token holds at least one byte. One more is decoded, since tokenizers drop a space at the start.
         return any(stop in self.decode(tokens[-len(stop.encode()) - 1 :]) for stop in sampling.stop)
 
-    def _rollout(self, prompt: _Prompt, response: _Response, sampling: Sampling, version: int) -> Rollout:
+    def _rollout(
+        self, prompt: _Prompt, response: _Response, sampling: Sampling, version: int, prompt_text: str
+    ) -> Rollout:
         tokens = response.tokens
         text = sampling.text_of(tokens, self.decode, self.ends)
         logprobs = torch.tensor(response.logprobs, dtype=torch.float32)
         return Rollout(
-            prompt.tokens, tokens, logprobs, text, response.finished, version, response.entropy / len(tokens)
+            prompt.tokens,
+            tokens,
+            logprobs,
+            text,
+            response.finished,
+            version,
+            response.entropy / len(tokens),
+            temperature=sampling.temperature,
+            max_new_tokens=sampling.max_new_tokens,
+            prompt_text=prompt_text,
+            raw_text=self.detokenizer.raw_text(tokens, sampling) if self.detokenizer else text,
         )
 
     def _pages(self, prompt_lengths: list[int], sampling: Sampling) -> int:

@@ -8,6 +8,7 @@ import torch
 from qarl.integrations.vllm.server import Server, ServerError
 from qarl.model.folder import ModelFolder
 from qarl.records import Rollout
+from qarl.sample.detokenizer import Detokenizer
 from qarl.sample.sampling import Sampling
 
 
@@ -33,12 +34,27 @@ def sample(
         "detokenize": bool(sampling.stop),
     }
 
+    detokenizer = Detokenizer(folder)
+    prompt_text = detokenizer.prompt_text(prompt)
+
     def rollout(choice: Any) -> Rollout:
         _check(choice, label)
         tokens = choice["token_ids"]
         logprobs = torch.tensor([each["logprob"] for each in choice["logprobs"]["content"]], dtype=torch.float32)
         text = sampling.text_of(tokens, folder.decode, ends)
-        return Rollout(prompt, tokens, logprobs, text, choice["finish_reason"] == "stop", version, entropy=math.nan)
+        return Rollout(
+            prompt,
+            tokens,
+            logprobs,
+            text,
+            choice["finish_reason"] == "stop",
+            version,
+            entropy=math.nan,
+            temperature=sampling.temperature,
+            max_new_tokens=sampling.max_new_tokens,
+            raw_text=detokenizer.raw_text(tokens, sampling),
+            prompt_text=prompt_text,
+        )
 
     answer = server.post("/inference/v1/generate", token_ids=prompt, sampling_params=parameters)
     try:
