@@ -106,7 +106,7 @@ def time_the_parts() -> Counter[str]:
     for method in ("matmul", "add_product", "attention", "rms_norm", "swiglu", "score"):
         wrap(type(kernels.gradients), method, f"backward {method}")
     wrap(Optimizer, "step", "optimizer")
-    for method in ("refresh", "flipped_since"):
+    for method in ("quantize", "flipped_since"):
         wrap(Weights, method, "requantizing and packing")
     collect = Collector.collect
     Collector.collect = lambda *args: spent.clear() or collect(*args)

@@ -14,6 +14,7 @@ from qarl.model.config import Experts, ModelConfig
 from qarl.model.masters import Adapters, Masters
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
 from qarl.records import Heads
 
@@ -50,7 +51,9 @@ KERNELS = TritonKernels(torch.device("meta"))
 def build(config, scheme, lora_rank=0):
     source = SimpleNamespace(config=config, value=lambda name: torch.empty(config.shapes[name], device="meta"))
     masters = Adapters(source, KERNELS, lora_rank, 0) if lora_rank else Masters(source, KERNELS)
-    return Transformer(config, make_plan(config, QuantSettings(scheme=scheme)), KERNELS, masters, masters), masters
+    return Transformer(
+        Weights.quantize(config, make_plan(config, QuantSettings(scheme=scheme)), KERNELS, masters), masters
+    ), masters
 
 
 @contextmanager

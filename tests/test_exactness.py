@@ -14,6 +14,7 @@ from qarl.model.masters import Masters
 from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
 from qarl.quant.settings import QuantSettings
 from qarl.sample.engine import Engine
@@ -27,7 +28,7 @@ def build(path, kernels, **quantization):
     folder = ModelFolder(path)
     masters = Masters(folder, kernels)
     plan = make_plan(folder.config, QuantSettings(**quantization))
-    model = Transformer(folder.config, plan, kernels, masters, masters)
+    model = Transformer(Weights.quantize(folder.config, plan, kernels, masters), masters)
     model.new_cache = lambda pages: kernels.new_cache(pages, folder.config.heads).fill_(torch.nan)
     return model, masters
 
@@ -53,7 +54,7 @@ def test_every_scheme_and_family_is_exact_before_and_after_an_update(kernels, ti
     torch.cat(response_logprobs(model, before, 0.6)).sum().backward()
     for parameter in masters.parameters.values():
         parameter.data -= 0.01 * parameter.grad.sign()
-    model.weights.refresh()
+    model = Transformer(Weights.quantize(model.config, model.weights.plan, model.kernels, masters), masters)
     assert not learner_agrees(model, before)
     assert learner_agrees(model, sample(model)[0])
 

@@ -54,7 +54,7 @@ def dense_run(tiny_model, tmp_path_factory):
 
 def unpacked(model):
     """Each matrix as the sampler's kernels hold it."""
-    for layer in model.weights.linears:
+    for layer in model.weights.linears.values():
         whole, start = model.kernels.unpack(layer.weight), 0
         for name, width in layer.widths.items():
             rows = slice(start, start := start + width)

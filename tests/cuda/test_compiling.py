@@ -85,7 +85,7 @@ def test_every_kernel_of_a_model_compiles_and_fits_the_card(name, card, scheme):
     with compiling(card) as binaries:
         model, _ = build(MODELS[name], scheme)
         sample(model, 3)
-        for layer in model.weights.linears:
+        for layer in model.weights.linears.values():
             KERNELS.dequantize(KERNELS.unpack(layer.weight), torch.bfloat16)
     expected = {"_gemm", "_rotate", "_attend", "_rms_norm", "_swiglu", "_draw", "_score"}
     expected |= {"_route", "_combine"} if name == MOE else set()

@@ -18,6 +18,7 @@ from qarl.kernels import gradients  # noqa: E402
 from qarl.learn import optimizer  # noqa: E402
 from qarl.learn.optimizer_settings import OptimizerSettings  # noqa: E402
 from qarl.model.packing import response_states  # noqa: E402
+from qarl.model.weights import Weights  # noqa: E402
 from qarl.records import Rollout, Segment  # noqa: E402
 from qarl.sample.replay import ReplayedDecoder  # noqa: E402
 from qarl.sample.sampling import Sampling  # noqa: E402
@@ -75,5 +76,5 @@ def test_an_update_mixes_no_devices(name, lora_rank, monkeypatch):
         model.logprobs(hidden, hidden.new_empty(5, dtype=torch.int64), 1.0).sum().backward()
         if MODELS[name] is QWEN3_8B:
             optimizer.Optimizer(masters.parameters, masters.matrices, OptimizerSettings(optimizer="muon")).step(1)
-        model.weights.refresh()
+        Weights.quantize(model.config, model.weights.plan, model.kernels, masters)
     assert not devices.mixed

@@ -63,9 +63,9 @@ def build(monkeypatch, tmp_path):
 def assert_holds(theirs, ours):
     """vLLM fuses the same projections as we do, so each of our GEMMs must be one of its parameters, in every value."""
     held = {name.replace("block_sparse_moe", "mlp"): value for name, value in theirs.named_parameters()}
-    for linear in ours.weights.linears:
+    for linear in ours.weights.linears.values():
         block, _, kind = next(iter(linear.widths)).rpartition(".")
-        if linear is ours.head:
+        if linear.weight is ours.head.weight:
             name = "lm_head." if any(name.startswith("lm_head") for name in held) else "model.embed_tokens."
         elif block.endswith("experts"):
             name = f"{block}.routed_experts.{'w2' if kind == 'down_proj' else 'w13'}_"
@@ -84,7 +84,7 @@ def assert_holds(theirs, ours):
             assert torch.equal(held[f"{name}weight_scale"][rows].float(), weight.scales.float()), name
         if linear.bias is not None:
             assert torch.equal(held[f"{name}bias"].float(), linear.bias), name
-    assert all(torch.equal(held[f"{norm.name}.weight"].float(), norm.weight) for norm in ours.weights.norms)
+    assert all(torch.equal(held[f"{norm.name}.weight"].float(), norm.weight) for norm in ours.weights.norms.values())
     assert torch.equal(held["model.embed_tokens.weight"][: ours.config.vocabulary], ours.weights.embedding)
 
 
@@ -100,7 +100,7 @@ def test_vllm_loads_an_export_and_then_a_live_model_tensor_by_tensor(tiny_model,
         for value in theirs.model.parameters():
             value.data.view(-1).view(torch.uint8).zero_()
         reload.initialize_layerwise_reload(theirs.model)
-        for pair in LiveExport(ours.weights).tensors():
+        for pair in LiveExport(lambda: ours.weights).tensors():
             theirs.model.load_weights([pair])
         reload.finalize_layerwise_reload(theirs.model, theirs.config.model_config)
         assert_holds(theirs.model, ours)

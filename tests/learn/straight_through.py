@@ -13,7 +13,7 @@ def rounded(x, scheme=UNQUANTIZED):
 
 def logprobs(config, plan, weights, prompt_ids, token_ids, temperature):
     ids, heads = torch.tensor(prompt_ids + token_ids[:-1]), config.heads
-    cos, sin = rope_table(config)[: len(ids)].chunk(2, dim=1)
+    cos, sin = rope_table(config, torch.device("cpu"))[: len(ids)].chunk(2, dim=1)
 
     def linear(x, name, expert=slice(None)):
         scheme = plan.get(name, UNQUANTIZED)

@@ -18,6 +18,7 @@ from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
 from qarl.model.saving import save_model
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
 from qarl.quant.settings import QuantSettings
 
@@ -46,7 +47,7 @@ def build(path, kernels, lora_rank=0, **quantization):
     folder = ModelFolder(path)
     masters = Adapters(folder, kernels, lora_rank, seed=0) if lora_rank else Masters(folder, kernels)
     plan = make_plan(folder.config, QuantSettings(**quantization))
-    return Transformer(folder.config, plan, kernels, masters, masters), masters
+    return Transformer(Weights.quantize(folder.config, plan, kernels, masters), masters), masters
 
 
 def gradients(model, masters, batch=RESPONSES, recompute=False):
@@ -139,7 +140,7 @@ def test_lora_starts_as_the_model_and_has_autograds_gradient(kernels, tiny_model
     for name in model.config.projections:
         b = adapters.parameters[f"{name}.lora_B.weight"]
         b.data.copy_(0.2 * torch.randn(b.shape, generator=random))
-    model.weights.refresh()
+    model = Transformer(Weights.quantize(model.config, model.weights.plan, model.kernels, adapters), adapters)
     pairs, weights = leaves(adapters), leaves(masters)
     for name in model.config.projections:
         weights[f"{name}.weight"] = weights[f"{name}.weight"] + (
@@ -160,7 +161,7 @@ def test_zero_rows_of_weights_and_activations_give_finite_gradients(kernels, tin
     model, masters = build(tiny_model("qwen3"), kernels)
     masters.value("model.embed_tokens.weight")[RESPONSES[0].prompt_ids[0]] = 0
     masters.value("model.layers.0.mlp.up_proj.weight")[5] = 0
-    model.weights.refresh()
+    model = Transformer(Weights.quantize(model.config, model.weights.plan, model.kernels, masters), masters)
     assert all(grad.isfinite().all() and grad.any() for grad in gradients(model, masters).values())
 
 

@@ -21,6 +21,7 @@ from qarl.model.masters import Masters
 from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
 from qarl.records import Rollout
 
@@ -40,18 +41,28 @@ class Bench:
         settings, self.folder, self.kernels = StepSettings.parse(values), ModelFolder(path), select_kernels()
         self.masters = Masters(self.folder, self.kernels)
         aligned = settings.learner == "aligned"
-        self.model = self.transformer(settings.scheme if aligned else "bf16", self.masters, self.masters)
-        self.sampler = self.model if aligned else self.transformer(settings.scheme, self.masters)
+        model = self.transformer(settings.scheme if aligned else "bf16", self.masters, self.masters)
+        self._sampler = None if aligned else self.transformer(settings.scheme, self.masters)
         self.reference = self.transformer(settings.scheme, self.folder) if settings.kl_coef else None
         optimizer = Optimizer(self.masters.parameters, self.masters.matrices, settings)
         self.gradients, step = [], optimizer.step
         optimizer.step = lambda number: self.gradients.append(self.gradient()) or step(number)
         objective = make_objective(settings)
-        self.learner = Learner(self.model, self.reference, objective, optimizer, settings, TEMPERATURE, 64)
+        self.learner = Learner(model, self.reference, objective, optimizer, settings, TEMPERATURE, 64)
 
-    def transformer(self, scheme, *source):
+    @property
+    def model(self):
+        return self.learner.model
+
+    @property
+    def sampler(self):
+        return self._sampler or self.model
+
+    def transformer(self, scheme, source, gradients=None):
         config = self.folder.config
-        return Transformer(config, make_plan(config, QuantSettings(scheme=scheme)), self.kernels, *source)
+        return Transformer(
+            Weights.quantize(config, make_plan(config, QuantSettings(scheme=scheme)), self.kernels, source), gradients
+        )
 
     def rollouts(self, lengths=LENGTHS):
         """Two for each prompt."""
@@ -157,7 +168,7 @@ def test_a_gradient_that_is_not_finite_is_skipped_and_counted(bench, monkeypatch
     rollouts, before = step.rollouts(), step.weights()
     with monkeypatch.context() as patch:
         if where == "forward":
-            patch.setattr(step.model.norm, "weight", step.model.norm.weight * math.nan)
+            patch.setattr(step.model, "norm", replace(step.model.norm, weight=step.model.norm.weight * math.nan))
         else:
             patch.setattr(step.kernels.gradients, "score", lambda grad, logits, *_: logits * math.inf)
         metrics = step.update(rollouts)

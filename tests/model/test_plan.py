@@ -7,6 +7,7 @@ from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.formats import BF16, SCHEMES
 from qarl.quant.settings import QuantSettings
 from qarl.records import Heads
@@ -71,7 +72,9 @@ def test_an_unquantized_name_that_cannot_be_honoured_is_refused(plan, settings, 
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
 def test_routers_and_the_head_stay_in_bf16_and_experts_do_not(tiny_model, family, scheme):
     folder, kernels = ModelFolder(tiny_model(family)), select_kernels()
-    model = Transformer(folder.config, make_plan(folder.config, QuantSettings(scheme=scheme)), kernels, folder)
+    model = Transformer(
+        Weights.quantize(folder.config, make_plan(folder.config, QuantSettings(scheme=scheme)), kernels, folder)
+    )
     for index, (_, moe) in enumerate(model.layers):
         router = kernels.unpack(moe.router.weight).codes.cpu()
         assert router.equal(folder.value(f"model.layers.{index}.mlp.gate.weight").bfloat16())

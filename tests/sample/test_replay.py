@@ -14,6 +14,7 @@ from qarl.model.folder import ModelFolder
 from qarl.model.masters import Masters
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
 from qarl.sample.engine import Engine
 from qarl.sample.replay import bucket
@@ -73,7 +74,9 @@ class Replaying(CpuKernels):
 def build(path, kernels):
     folder = ModelFolder(path)
     masters = Masters(folder, kernels)
-    return Transformer(folder.config, make_plan(folder.config, QuantSettings()), kernels, masters), masters
+    return Transformer(
+        Weights.quantize(folder.config, make_plan(folder.config, QuantSettings()), kernels, masters)
+    ), masters
 
 
 def generate(model, sampling=None, **settings):
@@ -121,7 +124,7 @@ def test_nothing_recorded_outlives_its_call_or_its_weights(tiny_model):
     first = len(kernels.recorded)
     for parameter in masters.parameters.values():
         parameter.data *= 1.1
-    model.weights.refresh()
+    model = Transformer(Weights.quantize(model.config, model.weights.plan, model.kernels, masters), masters)
     assert_same(generate(model)[0], generate(model, cuda_graphs=False)[0])
     assert len(kernels.recorded) > first
 

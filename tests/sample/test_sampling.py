@@ -12,6 +12,7 @@ from qarl.errors import QarlError
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
 from qarl.sample.engine import Engine
 from qarl.sample.sampling import Sampling, draw
@@ -27,7 +28,7 @@ def policy(tiny_model):
 
 def transformer(path, kernels):
     folder = ModelFolder(path)
-    return Transformer(folder.config, make_plan(folder.config, QuantSettings()), kernels, folder)
+    return Transformer(Weights.quantize(folder.config, make_plan(folder.config, QuantSettings()), kernels, folder))
 
 
 def tokens(rollouts):

@@ -21,6 +21,7 @@ from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
 from qarl.sample.sampling import Sampling
 from qarl.training.settings import TrainSettings
@@ -71,9 +72,11 @@ def sample(sampler, version=0, prompts=PROMPTS, sampling=SAMPLING):
 )
 def test_a_live_model_gives_its_export_without_quantizing(tiny_model, tmp_path, monkeypatch, family, settings):
     folder, out = ModelFolder(tiny_model(family)), exported(tiny_model(family), tmp_path, **settings)
-    model = Transformer(folder.config, make_plan(folder.config, QuantSettings(**settings)), select_kernels(), folder)
+    model = Transformer(
+        Weights.quantize(folder.config, make_plan(folder.config, QuantSettings(**settings)), select_kernels(), folder)
+    )
     monkeypatch.setattr(model.kernels, "quantize", None)
-    assert_same({name: tensor.cpu() for name, tensor in LiveExport(model.weights).tensors()}, out)
+    assert_same({name: tensor.cpu() for name, tensor in LiveExport(lambda: model.weights).tensors()}, out)
 
 
 def test_a_run_sends_each_steps_codes_and_resumes_on_another_server(tiny_model, served, server, tmp_path):

@@ -15,6 +15,7 @@ from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.sample.engine import Engine
 from qarl.training.samplers import make_sampler
 from qarl.training.settings import TrainSettings
@@ -31,7 +32,9 @@ def connected(model, out, **settings):
     """The sampler of a run, without the run."""
     settings = TrainSettings.parse({"model": model, "data": "arithmetic", "out": out, "sampler": "vllm"} | settings)
     folder = ModelFolder(settings.model)
-    model = Transformer(folder.config, make_plan(folder.config, settings), select_kernels("cpu"), folder)
+    model = Transformer(
+        Weights.quantize(folder.config, make_plan(folder.config, settings), select_kernels("cpu"), folder)
+    )
     return make_sampler(settings, folder, Engine(model, folder.decode, folder.end_tokens, settings), ALONE)
 
 

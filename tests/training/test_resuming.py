@@ -14,6 +14,7 @@ from training.runs import HELD_OUT, PROBLEMS, REWARDS, SHORT, flags, metrics, ou
 import qarl
 from qarl.cli import main
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.training.experience import Collector
 from qarl.training.settings import TrainSettings
 from qarl.training.trainer import Trainer
@@ -33,8 +34,8 @@ def signal_after(step, number=signal.SIGINT):
 
 
 def packed(model):
-    parts = [(layer.weight.codes, layer.weight.scales, layer.bias) for layer in model.weights.linears]
-    tensors = [model.weights.embedding, *(norm.weight for norm in model.weights.norms), *sum(parts, ())]
+    parts = [(layer.weight.codes, layer.weight.scales, layer.bias) for layer in model.weights.linears.values()]
+    tensors = [model.weights.embedding, *(norm.weight for norm in model.weights.norms.values()), *sum(parts, ())]
     return [tensor.contiguous().view(torch.uint8) for tensor in tensors if tensor is not None]
 
 
@@ -46,7 +47,9 @@ def checked_rollouts(monkeypatch):
 
     def checked(self, step, *arguments):
         sampled = trainers[-1].sampled
-        fresh = Transformer(sampled.config, sampled.weights.plan, sampled.kernels, trainers[-1].masters)
+        fresh = Transformer(
+            Weights.quantize(sampled.config, sampled.weights.plan, sampled.kernels, trainers[-1].masters)
+        )
         assert all(map(torch.equal, packed(sampled), packed(fresh)))
         steps.append(step)
         return collect(self, step, *arguments)

@@ -15,6 +15,7 @@ from qarl.model.config import Experts, ModelConfig
 from qarl.model.packing import response_logprobs
 from qarl.model.plan import Plan, make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant import formats as quant
 from qarl.quant.formats import FP8, SCHEMES, Scheme
 from qarl.quant.settings import QuantSettings
@@ -108,7 +109,9 @@ def _gemm_error(kernels: Kernels, scheme: Scheme) -> float:
 
 @torch.no_grad()
 def _model_gaps(kernels: Kernels, plan: Plan) -> tuple[float, float]:
-    model, reference = (Transformer(_CONFIG, plan, each, _RandomWeights()) for each in (kernels, ReferenceKernels()))
+    model, reference = (
+        Transformer(Weights.quantize(_CONFIG, plan, each, _RandomWeights())) for each in (kernels, ReferenceKernels())
+    )
     engine = Engine(model, str, frozenset(), EngineSettings.parse({"prefill_tokens": 40}))
     rollouts = engine.generate(_PROMPTS, _SAMPLING)
     sampled = torch.cat([rollout.logprobs for rollout in rollouts])

@@ -21,6 +21,7 @@ from qarl.model.layers import Moe
 from qarl.model.packing import micro_batches, response_states
 from qarl.model.plan import bf16_plan, make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
 from qarl.quant.settings import QuantSettings, SchemeName
 from qarl.records import Problem, Rollout
@@ -84,7 +85,7 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
         return engine.generate(prompts, sampling)
 
     logger.info("sampling %d responses in bf16", len(prompts) * sampling.samples)
-    bf16 = Transformer(config, bf16_plan(config), kernels, folder)
+    bf16 = Transformer(Weights.quantize(config, bf16_plan(config), kernels, folder))
     common = sample(bf16)
     reference = _forward(bf16, common, settings.temperature)
 
@@ -93,7 +94,7 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
         if plans[name] == bf16_plan(config):
             quantized, rollouts, on_common, aligned, baseline = bf16, common, reference, reference, reference
         else:
-            quantized = Transformer(config, plans[name], kernels, folder)
+            quantized = Transformer(Weights.quantize(config, plans[name], kernels, folder))
             rollouts = sample(quantized)
             on_common = _forward(quantized, common, settings.temperature)
             aligned, baseline = (_forward(learner, rollouts, settings.temperature) for learner in (quantized, bf16))

@@ -15,6 +15,7 @@ from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.records import Rollout
 from qarl.rewards.rewarder import Rewarder
 from qarl.rewards.settings import GRADERS, RewardSettings
@@ -90,7 +91,9 @@ def evaluate_sets(model: str, settings: EvalSetSettings) -> dict[str, Any]:
         room = prompt_room(config.positions, settings.max_new_tokens)
         encoded = {name: encode_problems(each, folder.tokenizer, settings, room) for name, each in sets.items()}
         sampling = Sampling.taken_from(settings, samples=settings.samples_per_prompt)
-        transformer = Transformer(config, plan, select_kernels(settings.device, plan.values()), folder)
+        transformer = Transformer(
+            Weights.quantize(config, plan, select_kernels(settings.device, plan.values()), folder)
+        )
         engine = Engine.of(transformer, folder, settings)
         results = {}
         for name, problems in encoded.items():

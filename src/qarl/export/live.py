@@ -1,7 +1,7 @@
 """A live model as compressed-tensors: the very codes and scales that its kernels hold."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 
 from torch import Tensor
@@ -15,17 +15,21 @@ from qarl.quant.formats import QuantizedWeight
 class LiveExport:
     """It equals `qarl export --format compressed-tensors --plain-experts` of the weights' source."""
 
-    def __init__(self, weights: Weights) -> None:
-        self.weights = weights
+    def __init__(self, current: Callable[[], Weights]) -> None:
+        """`current` gives the latest version. None is kept here, so that old ones can be freed."""
+        self._current = current
+        weights = current()
         self.layout = Compressed(weights.config, weights.plan, plain_experts=True)
         self.changes = self.layout.changes
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """As they are now, on the model's device. One GEMM's weight is unpacked at a time."""
-        weights = self.weights
-        plain = {f"{EMBEDDING}.weight": weights.embedding} | {f"{n.name}.weight": n.weight for n in weights.norms}
-        places: dict[str, tuple[int, slice]] = {}
-        for index, linear in enumerate(weights.linears):
+        weights = self._current()
+        plain = {f"{EMBEDDING}.weight": weights.embedding} | {
+            f"{n.name}.weight": n.weight for n in weights.norms.values()
+        }
+        places: dict[str, tuple[str, slice]] = {}
+        for index, linear in weights.linears.items():
             ends = pairwise(accumulate(linear.widths.values(), initial=0))
             for layer, (start, end) in zip(linear.widths, ends, strict=True):
                 places[layer] = index, slice(start, end)
@@ -33,7 +37,7 @@ class LiveExport:
                     plain[f"{layer}.bias"] = linear.bias[start:end]
 
         @functools.lru_cache(maxsize=1)
-        def unpacked(index: int) -> QuantizedWeight:
+        def unpacked(index: str) -> QuantizedWeight:
             return weights.kernels.unpack(weights.linears[index].weight)
 
         def codes(layer: str) -> QuantizedWeight:

@@ -1,6 +1,6 @@
 """The kernels with gradients. The forward is the sampler's own; the backward is straight-through.
 
-Weights are not autograd's leaves. Their gradients go straight to the masters' buffers, through a `Sink`.
+Weights are not autograd's leaves. Their gradients go straight to the masters' buffers, through `GradientBuffers`.
 """
 
 from collections.abc import Callable
@@ -19,7 +19,7 @@ LOGITS_PER_CHUNK = 1 << 24
 LOGITS_KEPT = 1 << 26
 
 
-class Sink(Protocol):
+class GradientBuffers(Protocol):
     """Where the gradients of named weights are added."""
 
     def enter(self, block: str, x: Tensor) -> Tensor:
@@ -33,22 +33,22 @@ class Sink(Protocol):
     def add_product(self, name: str, grad: Tensor, x: Tensor, offsets: Tensor | None) -> None: ...
 
 
-@dataclass
+@dataclass(frozen=True)
 class Linear:
     """One GEMM, over one or several named matrices stacked along N."""
 
     widths: dict[str, int]
     weight: PackedWeight
     bias: Tensor | None
-    sink: Sink | None
+    sink: GradientBuffers | None = None
 
 
-@dataclass
+@dataclass(frozen=True)
 class Norm:
     name: str
     weight: Tensor
     eps: float
-    sink: Sink | None
+    sink: GradientBuffers | None = None
 
 
 class _Op(torch.autograd.Function):
@@ -67,7 +67,7 @@ def _apply(forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs
     return _Op.apply(forward, backward, *inputs) if torch.is_grad_enabled() else forward(*inputs)
 
 
-def embed(table: Tensor, tokens: Tensor, name: str, sink: Sink | None) -> Tensor:
+def embed(table: Tensor, tokens: Tensor, name: str, sink: GradientBuffers | None) -> Tensor:
     rows = table[tokens].float()
     if sink is not None and torch.is_grad_enabled():
         rows = sink.enter(name, rows.requires_grad_())

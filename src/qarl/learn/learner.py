@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import compress
 from statistics import fmean
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -18,6 +19,7 @@ from qarl.learn.objectives import Losses, Objective, Responses
 from qarl.learn.optimizer import Optimizer
 from qarl.model.packing import micro_batches, own_share, response_logprobs
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Source, Weights
 from qarl.records import Rollout
 
 logger = logging.getLogger(__name__)
@@ -72,7 +74,7 @@ class Learner:
                 step.old = self._old_logprobs(rollouts, later, gap["max_abs"])
             if moved:
                 norms.append(self.optimizer.step(number))
-                self.model.weights.refresh()
+                self.requantize()
         step.outside_band = dict(self.ranks.join(list(step.outside_band.items())))
         applied = [norm for norm in norms if math.isfinite(norm)]
         later_outside = [outside for i, outside in step.outside_band.items() if i not in step.first]
@@ -86,6 +88,11 @@ class Learner:
             "updates/skipped": len(norms) - len(applied),
             "tokens/trained": sum(len(rollouts[i].token_ids) for i in step.outside_band),
         }
+
+    def requantize(self) -> None:
+        old, masters = self.model.weights, self.model.gradients
+        new = Weights.quantize(old.config, old.plan, old.kernels, cast(Source, masters), old.version + 1, self.ranks)
+        self.model = Transformer(new, masters)
 
     def _old_logprobs(self, rollouts: list[Rollout], indices: list[int], gap: float) -> dict[int, Tensor]:
         """The sampler's own, where it was just measured to be exact. Otherwise a forward before the weights move."""
@@ -107,7 +114,7 @@ class Learner:
     @torch.enable_grad()
     def _accumulate(self, step: _Step, indices: list[int], normalizer: int) -> bool:
         """Add the gradient of one update's responses. False if they have none."""
-        batches, sink = self._batches(step.rollouts, indices), self.model.weights.sink
+        batches, sink = self._batches(step.rollouts, indices), self.model.gradients
         assert sink is not None
         moved = False
         while True:

@@ -91,6 +91,22 @@ class ModelConfig:
         biases = {f"{name}.bias": shape[:1] for name, shape in self.projections.items() if self.has_bias(name)}
         return {f"{name}.weight": shape for name, shape in shapes.items()} | biases
 
+    @cached_property
+    def gemms(self) -> list[tuple[str, ...]]:
+        """The matrices of each GEMM."""
+        gemms: list[tuple[str, ...]] = []
+        for name in self.projections:
+            if name.endswith(("k_proj", "v_proj", "up_proj")):
+                gemms[-1] += (name,)
+            else:
+                gemms.append((name,))
+        routers = [(name.removesuffix(".weight"),) for name in self.shapes if name.endswith(".mlp.gate.weight")]
+        return [*gemms, *routers, (self.head,)]
+
+    @cached_property
+    def norms(self) -> list[str]:
+        return [name.removesuffix(".weight") for name in self.shapes if name.endswith("norm.weight")]
+
     def trained_shapes(self, lora_rank: int) -> dict[str, tuple[int, ...]]:
         """Every weight, or with a rank the two factors of each projection."""
         if not lora_rank:

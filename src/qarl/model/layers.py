@@ -1,5 +1,7 @@
 """The blocks of a decoder layer. Each reads the fp32 residual stream and returns it with its own part added."""
 
+from dataclasses import dataclass, replace
+
 import torch
 from torch import Tensor, float32
 
@@ -9,14 +11,28 @@ from qarl.model.config import Experts
 from qarl.model.weights import Weights
 
 
+@dataclass(frozen=True)
+class Parts:
+    """The GEMMs and norms of one version, with where their gradients go."""
+
+    weights: Weights
+    gradients: ops.GradientBuffers | None
+
+    def linear(self, name: str) -> ops.Linear:
+        return replace(self.weights.linears[name], sink=self.gradients)
+
+    def norm(self, name: str) -> ops.Norm:
+        return replace(self.weights.norms[name], sink=self.gradients)
+
+
 class Attention:
-    def __init__(self, weights: Weights, layer: str, rope: Tensor) -> None:
+    def __init__(self, parts: Parts, layer: str, rope: Tensor) -> None:
         name = f"{layer}.self_attn"
-        self.kernels, self.config, self.rope = weights.kernels, weights.config, rope
-        self.norm = weights.norm(f"{layer}.input_layernorm")
-        self.qkv = weights.linear(f"{name}.q_proj", f"{name}.k_proj", f"{name}.v_proj")
-        self.out = weights.linear(f"{name}.o_proj")
-        self.head_norms = [weights.norm(f"{name}.{part}_norm") for part in "qk" if self.config.qk_norm]
+        self.kernels, self.config, self.rope = parts.weights.kernels, parts.weights.config, rope
+        self.norm = parts.norm(f"{layer}.input_layernorm")
+        self.qkv = parts.linear(f"{name}.q_proj")
+        self.out = parts.linear(f"{name}.o_proj")
+        self.head_norms = [parts.norm(f"{name}.{part}_norm") for part in "qk" if self.config.qk_norm]
 
     def __call__(self, x: Tensor, batch: TokenBatch, cache: Tensor) -> Tensor:
         kernels, heads = self.kernels, self.config.heads
@@ -33,11 +49,11 @@ class Attention:
 
 
 class Mlp:
-    def __init__(self, weights: Weights, layer: str, name: str = "mlp") -> None:
-        self.kernels, self.multiplier = weights.kernels, weights.config.residual_multiplier
-        self.norm = weights.norm(f"{layer}.post_attention_layernorm")
-        self.gate_up = weights.linear(f"{layer}.{name}.gate_proj", f"{layer}.{name}.up_proj")
-        self.down = weights.linear(f"{layer}.{name}.down_proj")
+    def __init__(self, parts: Parts, layer: str, name: str = "mlp") -> None:
+        self.kernels, self.multiplier = parts.weights.kernels, parts.weights.config.residual_multiplier
+        self.norm = parts.norm(f"{layer}.post_attention_layernorm")
+        self.gate_up = parts.linear(f"{layer}.{name}.gate_proj")
+        self.down = parts.linear(f"{layer}.{name}.down_proj")
 
     def __call__(self, x: Tensor) -> Tensor:
         kernels = self.kernels
@@ -48,10 +64,10 @@ class Mlp:
 class Moe(Mlp):
     """Tokens are sorted by expert, so that all experts run as one grouped GEMM. No expert has a capacity."""
 
-    def __init__(self, weights: Weights, layer: str, experts: Experts) -> None:
-        super().__init__(weights, layer, "mlp.experts")
+    def __init__(self, parts: Parts, layer: str, experts: Experts) -> None:
+        super().__init__(parts, layer, "mlp.experts")
         self.experts = experts
-        self.router = weights.linear(f"{layer}.mlp.gate")
+        self.router = parts.linear(f"{layer}.mlp.gate")
         self.boundaries = torch.arange(experts.count + 1, device=self.kernels.device)
         self.choices: list[Tensor] | None = None
         """While this is a list, each forward adds the experts that it chose."""

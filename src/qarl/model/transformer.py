@@ -6,42 +6,33 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from qarl.distributed.ranks import ALONE, Ranks
 from qarl.kernels import autograd as ops
 from qarl.kernels.batch import TokenBatch
-from qarl.kernels.protocol import Kernels
-from qarl.model.config import EMBEDDING, FINAL_NORM, ModelConfig
-from qarl.model.layers import Attention, Mlp, Moe
-from qarl.model.plan import Plan
+from qarl.model.config import EMBEDDING, FINAL_NORM
+from qarl.model.layers import Attention, Mlp, Moe, Parts
 from qarl.model.rope import rope_table
-from qarl.model.weights import Source, Weights
+from qarl.model.weights import Weights
 
 
 class Transformer:
-    def __init__(
-        self,
-        config: ModelConfig,
-        plan: Plan,
-        kernels: Kernels,
-        source: Source,
-        sink: ops.Sink | None = None,
-        ranks: Ranks = ALONE,
-    ) -> None:
-        """`source` gives this rank's rows of the weights. With a `sink` for their gradients, it can be trained."""
-        self.config, self.kernels = config, kernels
-        self.weights = weights = Weights(config, plan, kernels, source, sink, ranks)
-        rope = rope_table(config).to(kernels.device)
+    def __init__(self, weights: Weights, gradients: ops.GradientBuffers | None = None) -> None:
+        """A cheap view of one version of the weights. With buffers for their gradients, it can be trained."""
+        self.weights, self.gradients = weights, gradients
+        self.config = config = weights.config
+        self.kernels = weights.kernels
+        parts = Parts(weights, gradients)
+        rope = rope_table(config, self.kernels.device)
         self.layers: list[tuple[Attention, Mlp]] = []
         for index in range(config.layers):
             name, experts = f"model.layers.{index}", config.experts
-            mlp = Moe(weights, name, experts) if experts and index in experts.layers else Mlp(weights, name)
-            self.layers.append((Attention(weights, name, rope), mlp))
-        self.norm = weights.norm(FINAL_NORM)
-        self.head = weights.linear(config.head)
+            mlp = Moe(parts, name, experts) if experts and index in experts.layers else Mlp(parts, name)
+            self.layers.append((Attention(parts, name, rope), mlp))
+        self.norm = parts.norm(FINAL_NORM)
+        self.head = parts.linear(config.head)
 
     def forward(self, batch: TokenBatch, caches: list[Tensor], rows: Tensor, recompute: bool = False) -> Tensor:
         """The head's inputs at `rows` of the batch. `recompute` keeps only each layer's input for the backward."""
-        x = ops.embed(self.weights.embedding, batch.tokens, EMBEDDING, self.weights.sink)
+        x = ops.embed(self.weights.embedding, batch.tokens, EMBEDDING, self.gradients)
         x = x * self.config.embedding_multiplier
         for index, ((attention, mlp), cache) in enumerate(zip(self.layers, caches, strict=True)):
             x = self._enter(f"model.layers.{index}", x)
@@ -68,7 +59,7 @@ class Transformer:
         return self.kernels.new_cache(pages, self.config.heads)
 
     def _enter(self, block: str, x: Tensor) -> Tensor:
-        sink = self.weights.sink
+        sink = self.gradients
         return sink.enter(block, x) if sink is not None and torch.is_grad_enabled() else x
 
 

@@ -1,13 +1,16 @@
-"""A model's weights as the kernels take them: quantized, fused and packed."""
+"""One version of a model's weights as the kernels take them: quantized, fused and packed."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Protocol
 
 import torch
 from torch import Tensor
 
-from qarl.distributed.ranks import Ranks
-from qarl.kernels.autograd import Linear, Norm, Sink
+from qarl.distributed.ranks import ALONE, Ranks
+from qarl.kernels.autograd import Linear, Norm
 from qarl.kernels.protocol import Kernels, PackedWeight
 from qarl.model.config import EMBEDDING, ModelConfig
 from qarl.model.plan import Plan
@@ -15,82 +18,113 @@ from qarl.quant.formats import BF16, UNQUANTIZED, QuantizedWeight, Scheme, conca
 
 
 class Source(Protocol):
-    def value(self, name: str) -> Tensor: ...
+    """Unquantized weights: a model folder, or the masters or adapters of a run."""
+
+    def value(self, name: str) -> Tensor:
+        """This rank's rows of a weight."""
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Weights:
-    """Makes a model's layers from a source, and makes them again in place when the source has changed.
+    """Never changed once made. After an optimizer step, the learner quantizes a new version."""
 
-    Everything comes from `bf16(value)`, also what stays unquantized, so an export in bf16 loses nothing.
-    Each rank rounds its own rows, and gathers the others' as codes and scales.
-    """
+    config: ModelConfig
+    plan: Plan
+    kernels: Kernels
+    version: int
+    embedding: Tensor
+    linears: Mapping[str, Linear]
+    """Each GEMM, under the name of the first matrix in it."""
+    norms: Mapping[str, Norm]
+    ranks: Ranks
 
-    def __init__(
-        self, config: ModelConfig, plan: Plan, kernels: Kernels, source: Source, sink: Sink | None, ranks: Ranks
-    ) -> None:
-        self.config, self.plan, self.kernels, self.source, self.sink = config, plan, kernels, source, sink
-        self.ranks = ranks
-        self.embedding = self._bf16(f"{EMBEDDING}.weight").clone()
-        self.linears: list[Linear] = []
-        self.norms: list[Norm] = []
+    @classmethod
+    def quantize(
+        cls,
+        config: ModelConfig,
+        plan: Plan,
+        kernels: Kernels,
+        source: Source,
+        version: int = 0,
+        ranks: Ranks = ALONE,
+    ) -> "Weights":
+        """Round the source's present values. All ranks call this together, and each gets the whole model.
 
-    def linear(self, *names: str) -> Linear:
-        widths = {name: self.config.shapes[f"{name}.weight"][-2] for name in names}
-        self.linears.append(Linear(widths, self.kernels.pack(self._quantize(names)), self._bias(names), self.sink))
-        return self.linears[-1]
-
-    def norm(self, name: str) -> Norm:
-        self.norms.append(Norm(name, self._vector(f"{name}.weight"), self.config.eps, self.sink))
-        return self.norms[-1]
-
-    def refresh(self) -> None:
-        self.embedding.copy_(self._bf16(f"{EMBEDDING}.weight"))
-        for norm in self.norms:
-            norm.weight = self._vector(f"{norm.name}.weight")
-        for layer in self.linears:
-            names = tuple(layer.widths)
-            layer.weight, layer.bias = self.kernels.pack(self._quantize(names)), self._bias(names)
+        Everything is rounded to bf16 first, also what stays unquantized, so an export in bf16 loses nothing.
+        """
+        reader = _Reader(config, kernels, source, ranks)
+        embedding = reader.bf16(f"{EMBEDDING}.weight")
+        linears = {}
+        for names in config.gemms:
+            scheme = plan.get(names[0], UNQUANTIZED)
+            if names == (EMBEDDING,):
+                quantized = kernels.quantize(embedding, scheme)
+            else:
+                quantized = concatenate([reader.quantized(f"{name}.weight", scheme) for name in names])
+            widths = {name: config.shapes[f"{name}.weight"][-2] for name in names}
+            linears[names[0]] = Linear(widths, kernels.pack(quantized), reader.bias(names))
+        norms = {}
+        for name in config.norms:
+            norms[name] = Norm(name, reader.bf16(f"{name}.weight").float(), config.eps)
+        return cls(
+            config, dict(plan), kernels, version, embedding, MappingProxyType(linears), MappingProxyType(norms), ranks
+        )
 
     def codes(self) -> list[PackedWeight]:
-        """This rank's share of the projections: of the quantized ones, if there are any. `refresh` leaves these be."""
-        packed = [layer.weight for layer in self.linears if layer.widths.keys() <= self.config.projections.keys()]
-        packed = [weight for weight in packed if weight.scheme.weights is not BF16] or packed
-        return packed[self.ranks.share(len(packed))]
+        """This rank's share of the projections: of the quantized ones, if there are any.
+
+        Keep these for `flipped_since`, and the rest of this version can be freed.
+        """
+        projections = [linear.weight for name, linear in self.linears.items() if name in self.config.projections]
+        quantized = [weight for weight in projections if weight.scheme.weights is not BF16]
+        compared = quantized or projections
+        return compared[self.ranks.share(len(compared))]
 
     def flipped_since(self, earlier: list[PackedWeight]) -> float:
-        """The share of all ranks' `codes` that differ from an earlier result of it."""
-        pairs = list(zip(earlier, self.codes(), strict=True))
-        flips = sum(self.kernels.count_flips(old, new) for old, new in pairs if old is not new)
-        count = sum(math.prod(weight.shape) for weight in earlier)
-        return sum(self.ranks.gather(flips)) / sum(self.ranks.gather(count))
+        """The share of codes, over all ranks, that differ from an earlier version's `codes()`."""
+        flips = total = 0
+        for old, new in zip(earlier, self.codes(), strict=True):
+            total += math.prod(new.shape)
+            if old is not new:
+                flips += self.kernels.count_flips(old, new)
+        return sum(self.ranks.gather(flips)) / sum(self.ranks.gather(total))
 
     @property
     def nbytes(self) -> int:
-        packed = [part for layer in self.linears for part in (layer.weight.codes, layer.weight.scales)]
-        return self.embedding.nbytes + sum(part.nbytes for part in packed if part is not None)
+        """The size of the embedding, the codes and the scales."""
+        total = self.embedding.nbytes
+        for linear in self.linears.values():
+            total += linear.weight.codes.nbytes
+            if linear.weight.scales is not None:
+                total += linear.weight.scales.nbytes
+        return total
 
-    def _quantize(self, names: tuple[str, ...]) -> QuantizedWeight:
-        scheme = self.plan.get(names[0], UNQUANTIZED)
-        if names == (EMBEDDING,):
-            return self.kernels.quantize(self.embedding, scheme)
-        return concatenate([self._gathered_codes(f"{name}.weight", scheme) for name in names])
 
-    def _gathered_codes(self, name: str, scheme: Scheme) -> QuantizedWeight:
-        own = self.kernels.quantize(self._value(name), scheme)
-        scales = None if own.scales is None else self._gathered(name, own.scales)
-        return QuantizedWeight(self._gathered(name, own.codes), scales, scheme)
+@dataclass(frozen=True)
+class _Reader:
+    """Gives whole weights that share no memory with the source. Each rank rounds its own rows and gathers the rest."""
 
-    def _bias(self, names: tuple[str, ...]) -> Tensor | None:
-        return torch.cat([self._vector(f"{name}.bias") for name in names]) if self.config.has_bias(names[0]) else None
+    config: ModelConfig
+    kernels: Kernels
+    source: Source
+    ranks: Ranks
 
-    def _vector(self, name: str) -> Tensor:
-        return self._bf16(name).float()
+    def bf16(self, name: str) -> Tensor:
+        own_rows = self.source.value(name).to(self.kernels.device, torch.bfloat16, copy=True)
+        return self._gather(name, own_rows)
 
-    def _bf16(self, name: str) -> Tensor:
-        return self._gathered(name, self._value(name).bfloat16())
+    def quantized(self, name: str, scheme: Scheme) -> QuantizedWeight:
+        if scheme.weights is BF16:
+            return QuantizedWeight(self.bf16(name), None, scheme)
+        own_rows = self.kernels.quantize(self.source.value(name).to(self.kernels.device), scheme)
+        assert own_rows.scales is not None
+        return QuantizedWeight(self._gather(name, own_rows.codes), self._gather(name, own_rows.scales), scheme)
 
-    def _gathered(self, name: str, own: Tensor) -> Tensor:
-        return self.ranks.gather_rows(own, self.config.shapes[name][0])
+    def bias(self, names: tuple[str, ...]) -> Tensor | None:
+        """The fp32 bias of matrices that run as one GEMM."""
+        if f"{names[0]}.bias" not in self.config.shapes:
+            return None
+        return torch.cat([self.bf16(f"{name}.bias") for name in names]).float()
 
-    def _value(self, name: str) -> Tensor:
-        return self.source.value(name).to(self.kernels.device)
+    def _gather(self, name: str, own_rows: Tensor) -> Tensor:
+        return self.ranks.gather_rows(own_rows, self.config.shapes[name][0])

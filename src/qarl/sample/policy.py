@@ -17,6 +17,7 @@ from qarl.model.folder import ModelFolder, local_path
 from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
 from qarl.records import Prompt, Rollout
 from qarl.run.identity import stored_settings
@@ -38,7 +39,9 @@ class Policy:
     def __init__(self, folder: ModelFolder, settings: PolicySettings) -> None:
         self._folder, self._settings = folder, settings
         plan = make_plan(folder.config, settings)
-        self._model = Transformer(folder.config, plan, select_kernels(settings.device, plan.values()), folder)
+        self._model = Transformer(
+            Weights.quantize(folder.config, plan, select_kernels(settings.device, plan.values()), folder)
+        )
         self._engine = Engine.of(self._model, folder, settings)
 
     def generate(

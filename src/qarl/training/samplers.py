@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from functools import partial
+from collections.abc import Callable
 
 import torch
 
@@ -33,29 +33,31 @@ def make_sampler(settings: TrainSettings, folder: ModelFolder, engine: Engine, r
 
     def connect() -> int:
         nonlocal updater
-        updater, positions = _connect(server, settings, folder, engine.model)
+        updater, positions = _connect(server, settings, folder, lambda: engine.model)
         return positions
 
     positions = ranks.on_first(connect)
     return VllmSampler(server, updater, folder, positions, settings.rollout_batch, ranks)
 
 
-def _connect(server: Server, settings: TrainSettings, folder: ModelFolder, model: Transformer) -> tuple[Updater, int]:
+def _connect(
+    server: Server, settings: TrainSettings, folder: ModelFolder, model: Callable[[], Transformer]
+) -> tuple[Updater, int]:
     """What sends the weights, in the way that the server was started for, and its longest sequence."""
     if importlib.util.find_spec("compressed_tensors") is None:
         raise QarlError("--sampler vllm needs a library. Install it: pip install 'qarl-rl[compressed-tensors]'")
     from qarl.export.live import LiveExport
 
-    export, remedy = LiveExport(model.weights), how_to_start(folder, settings, server)
+    export, remedy = LiveExport(lambda: model().weights), how_to_start(folder, settings, server)
     try:
         served = check(server, folder, export.changes)
     except ServerError as error:
         raise QarlError(f"the vLLM server at {server.url} cannot be used: {error}. {remedy}") from None
     out = user_path(settings.out).resolve() / f"vllm.{os.getpid()}{PARTIAL}"
     transfer: Transfer = (
-        NcclTransfer(server, export, model.weights.embedding.device)
+        NcclTransfer(server, export, model().weights.embedding.device)
         if served.transfer == "nccl"
         else FolderTransfer(server, export, folder, out)
     )
-    score = torch.inference_mode()(partial(response_logprobs, model, temperature=1.0))
+    score = torch.inference_mode()(lambda responses: response_logprobs(model(), responses, 1.0))
     return Updater(server, transfer, folder, score, remedy), served.positions

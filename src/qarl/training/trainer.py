@@ -16,6 +16,7 @@ from qarl.model.masters import Adapters, Masters
 from qarl.model.plan import bf16_plan, make_plan
 from qarl.model.saving import save_model
 from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
 from qarl.rewards.rewarder import Rewarder
 from qarl.sample.engine import Engine
 from qarl.sample.sampling import Sampling
@@ -44,10 +45,14 @@ class Trainer:
             if settings.lora_rank
             else Masters(folder, kernels, ranks)
         )
-        model = Transformer(config, learner_plan, kernels, self.masters, self.masters, ranks)
+        model = Transformer(Weights.quantize(config, learner_plan, kernels, self.masters, ranks=ranks), self.masters)
         # An aligned learner and its sampler are one object: the same codes, not a copy of them.
-        self.sampled = model if learner_plan == plan else Transformer(config, plan, kernels, self.masters, None, ranks)
-        reference = Transformer(config, learner_plan, kernels, folder) if settings.kl_coef else None
+        self.sampled = (
+            model
+            if learner_plan == plan
+            else Transformer(Weights.quantize(config, plan, kernels, self.masters, ranks=ranks))
+        )
+        reference = Transformer(Weights.quantize(config, learner_plan, kernels, folder)) if settings.kl_coef else None
         objective = make_objective(settings)
         optimizer = Optimizer(self.masters.parameters, self.masters.matrices, settings, kernels.gradients.dtype, ranks)
         self.engine = Engine.of(self.sampled, folder, settings)
@@ -67,9 +72,17 @@ class Trainer:
 
     def update_sampler(self, version: int) -> None:
         """The learner requantizes after each update, so only a sampler with codes of its own must do so too."""
-        if self.sampled is not self.learner.model:
-            self.sampled.weights.refresh()
+        self._hand_over()
         self.sampler.load(version)
+
+    def _hand_over(self) -> None:
+        old = self.sampled.weights
+        if old.plan == self.learner.model.weights.plan:
+            self.sampled = self.learner.model
+        else:
+            new = Weights.quantize(old.config, old.plan, old.kernels, self.masters, old.version + 1, self.ranks)
+            self.sampled = Transformer(new)
+        self.engine.model = self.sampled
 
     def refuse_divergence(self, step: int) -> None:
         """Sample one token, so that weights which give NaN are never saved or evaluated."""
@@ -89,8 +102,8 @@ class Trainer:
     def resume(self, cursor: int) -> None:
         """Call this once a checkpoint has been copied into `tensors`."""
         self.collector.cursor = cursor
-        for model in dict.fromkeys([self.learner.model, self.sampled]):
-            model.weights.refresh()
+        self.learner.requantize()
+        self._hand_over()
 
     def save_model(self, out: Path) -> None:
         save_model(out, self.folder, self.masters.value, torch.float32, self.ranks)
