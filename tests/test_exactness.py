@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 from backends import same_bits, threads
+from engines import generate_with_scheduler
 from tiny import FAMILIES
 
 import qarl
@@ -17,9 +18,7 @@ from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
 from qarl.quant.settings import QuantSettings
-from qarl.sample.engine import Engine
 from qarl.sample.sampling import Sampling
-from qarl.sample.settings import EngineSettings
 
 PROMPTS = [list(range(3, 24)), [7], list(range(100, 116))]
 
@@ -34,8 +33,8 @@ def build(path, kernels, **quantization):
 
 
 def sample(model, tokens=6, temperature=0.6, samples=2, **settings):
-    engine = Engine(model, str, frozenset(range(8)), EngineSettings(**settings))
-    return engine.generate(PROMPTS, Sampling(samples=samples, max_new_tokens=tokens, temperature=temperature)), engine
+    sampling = Sampling(samples=samples, max_new_tokens=tokens, temperature=temperature)
+    return generate_with_scheduler(model, range(8), PROMPTS, sampling, **settings)
 
 
 def learner_agrees(model, rollouts, temperature=0.6):
@@ -74,10 +73,10 @@ def test_scheduling_threads_and_packing_change_no_bit(kernels, tiny_model, famil
     seven_pages = 7.5 * model.new_cache(1).nbytes * len(model.layers) / 2**30
     for count, settings in [(1, {"prefill_tokens": 5, "rollout_batch": 3}), (5, {"kv_cache_gib": seven_pages})]:
         with threads(count):
-            rollouts, engine = sample(model, 36, 1.3, **settings)
+            rollouts, scheduler = sample(model, 36, 1.3, **settings)
         assert [rollout.token_ids for rollout in rollouts] == [rollout.token_ids for rollout in plain]
         assert all(same_bits(a.logprobs, b.logprobs) for a, b in zip(rollouts, plain, strict=True))
-    assert engine.preemptions > 0
+    assert scheduler.preemptions > 0
 
     assert learner_agrees(model, random.Random(0).sample(plain, len(plain)), 1.3)
     with torch.no_grad(), threads(5):

@@ -9,6 +9,7 @@ import qarl
 from qarl.cli import main
 from qarl.data.arithmetic import arithmetic
 from qarl.evaluate import sets as eval_sets
+from qarl.sample.detokenizer import Detokenizer
 from qarl.sample.engine import Engine
 
 PROMPTS = ["What is a cat?", "Zero", "12 + 30 =", "Name three rivers.", "why", "BIG WORDS"]
@@ -57,14 +58,16 @@ def says(monkeypatch):
     """Makes every response one text. The list that it gives fills with the prompts."""
 
     def patch(text):
-        prompts, stream = [], Engine.stream
+        prompts, submit = [], Engine.submit
 
-        def spoken(self, ids, *rest):
-            prompts.extend(map(tiny.make_tokenizer().decode, ids))
-            self.decode = lambda _: text
-            return stream(self, ids, *rest)
+        def noted(self, request):
+            if request.sample_index == 0:
+                prompts.append(tiny.make_tokenizer().decode(request.prompt_ids))
+            submit(self, request)
 
-        monkeypatch.setattr(Engine, "stream", spoken)
+        monkeypatch.setattr(Engine, "submit", noted)
+        monkeypatch.setattr(Detokenizer, "text", lambda *_: text)
+        monkeypatch.setattr(Detokenizer, "raw_text", lambda *_: text)
         return prompts
 
     return patch

@@ -57,7 +57,7 @@ def test_a_recorded_step_never_touches_the_host(name, sampling):
             scores = step()
         return lambda: scores
 
-    decoder = ReplayedDecoder(model, [model.new_cache(3)], Sampling(**sampling), record, spare=2, longest=2)
+    decoder = ReplayedDecoder(model, [model.new_cache(3)], Sampling(**sampling), record, spare_page=2, table_width=2)
     with torch.inference_mode():
         scores = decoder.step([Segment([5], 3, 3, [0, 1])], [0.5])
     assert all(part.is_meta and part.shape == (1,) for part in scores)

@@ -21,6 +21,7 @@ from qarl.errors import QarlError, StepFailed
 from qarl.integrations.vllm import starting, transfer
 from qarl.integrations.vllm.generation import sample
 from qarl.model.folder import ModelFolder
+from qarl.sample.detokenizer import Detokenizer
 from qarl.sample.sampling import Sampling
 
 MENDED = ("--worker-extension-cls", "integration.vllm_mends.Extension")
@@ -70,8 +71,8 @@ def started(root, model, scheme, *flags):
         yield Served(server, model, scheme, root)
 
 
-def rollouts_of(sampler, sampling=SAMPLING, version=0):
-    return [each for _, group in sorted(sampler.stream(PROMPTS, sampling, version)) for each in group]
+def rollouts_of(sampler, sampling=SAMPLING):
+    return [each for _, group in sorted(sampler.stream(PROMPTS, sampling)) for each in group]
 
 
 def break_once(monkeypatch, export, after):
@@ -118,18 +119,23 @@ class TestAnUnmendedServer:
 
     def test_a_response_ends_where_the_builtin_engine_would_end_it(self, served, sampler):
         sampling = Sampling(samples=24, max_new_tokens=40, temperature=2.0, stop=["a", "b"])
-        engine, rollouts = qarl.load(served.model, "fp8")._engine, rollouts_of(sampler, sampling)
+        folder, rollouts = ModelFolder(served.model), rollouts_of(sampler, sampling)
         for each in rollouts:
-            ended = [engine._has_ended(each.token_ids[: n + 1], sampling) for n in range(len(each.token_ids))]
+            ended = [
+                Detokenizer(folder).has_ended(each.token_ids[: n + 1], sampling) for n in range(len(each.token_ids))
+            ]
             assert ended == [False] * (len(ended) - 1) + [each.finished]
             assert each.finished or len(ended) == 40
             assert "a" not in each.text and "b" not in each.text
-        kinds = {(each.finished, each.token_ids[-1] in engine.ends) for each in rollouts}
+        kinds = {(each.finished, each.token_ids[-1] in folder.end_tokens) for each in rollouts}
         assert kinds == {(False, False), (True, False), (True, True)}
 
     def test_a_stale_version_and_another_runs_weights_are_refused(self, served, sampler):
+        stale_label = sampler.label
+        sampler.load(1)
+        served.server.post("/update_weight_version", new_version=stale_label)
         with pytest.raises(StepFailed, match="comes from the weights"):
-            rollouts_of(sampler, version=1)
+            rollouts_of(sampler)
         served.connect().load(0)
         with pytest.raises(StepFailed, match="comes from the weights"):
             rollouts_of(sampler)
@@ -146,7 +152,7 @@ class TestAnUnmendedServer:
         break_once(monkeypatch, sender.export, after)
         sampler.load(1)
         assert "attempt 1 of 3" in caplog.text and "attempt 2" not in caplog.text
-        assert served.gap(rollouts_of(sampler, version=1)) < CLOSE
+        assert served.gap(rollouts_of(sampler)) < CLOSE
 
     def test_another_scheme_or_model_is_refused(self, served, tiny_model):
         with pytest.raises(QarlError, match="quantized in another way"):
@@ -204,7 +210,7 @@ class TestVllmsNcclEngines:
             monkeypatch.setattr(sampler.server, "post", post)
             sampler.load(1)
             assert "attempt 1 of 3" in caplog.text and "attempt 2" not in caplog.text
-            assert served.gap(rollouts_of(sampler, version=1)) < CLOSE
+            assert served.gap(rollouts_of(sampler)) < CLOSE
 
     def test_a_broadcast_that_never_ends_is_left_behind(self, served, monkeypatch, caplog):
         with closing(served.connect(vllm_timeout=20)) as sampler:
@@ -214,7 +220,7 @@ class TestVllmsNcclEngines:
             monkeypatch.setattr(group, "broadcast", lambda *a, **k: broadcast(*a, **k) or threading.Event().wait())
             sampler.load(1)
             assert "did not end within --vllm-timeout" in caplog.text and "attempt 2" not in caplog.text
-            assert served.gap(rollouts_of(sampler, version=1)) < CLOSE
+            assert served.gap(rollouts_of(sampler)) < CLOSE
 
 
 def test_a_mixture_of_experts_follows_the_trained_weights(tiny_model, tmp_path):

@@ -6,6 +6,7 @@ import weakref
 import pytest
 import torch
 from backends import same_bits
+from engines import generate_with_scheduler
 
 from qarl.errors import QarlError
 from qarl.kernels.cpu.backend import CpuKernels
@@ -16,10 +17,8 @@ from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
-from qarl.sample.engine import Engine
 from qarl.sample.replay import bucket
 from qarl.sample.sampling import Sampling
-from qarl.sample.settings import EngineSettings
 
 PROMPTS = [list(range(3, 35)), [7], list(range(100, 117))]
 
@@ -80,8 +79,8 @@ def build(path, kernels):
 
 
 def generate(model, sampling=None, **settings):
-    engine = Engine(model, str, frozenset(range(10)), EngineSettings(**settings))
-    return engine.generate(PROMPTS, Sampling(**{"samples": 6, "max_new_tokens": 32} | (sampling or {}))), engine
+    sampling = Sampling(**{"samples": 6, "max_new_tokens": 32} | (sampling or {}))
+    return generate_with_scheduler(model, range(10), PROMPTS, sampling, **settings)
 
 
 def assert_same(ours, theirs):
@@ -103,9 +102,9 @@ def test_padding_spoils_no_page_when_free_memory_is_short(tiny_model):
     model, _ = build(tiny_model(), kernels := Replaying())
     plain, _ = generate(model, cuda_graphs=False)
     kernels.free = 12 * model.new_cache(1).nbytes * len(model.layers)
-    rollouts, engine = generate(model, prefill_tokens=7)
+    rollouts, scheduler = generate(model, prefill_tokens=7)
     assert_same(rollouts, plain)
-    assert engine.preemptions and kernels.replays and 6 < kernels.caches[-1][1] < 12
+    assert scheduler.preemptions and kernels.replays and 6 < kernels.caches[-1][1] < 12
 
     kernels.free = 1000
     with pytest.raises(QarlError, match="one response needs"):

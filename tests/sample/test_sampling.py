@@ -1,6 +1,7 @@
 """What the engine draws, and where it stops."""
 
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
-from qarl.sample.engine import Engine
+from qarl.sample.generate import generate
 from qarl.sample.sampling import Sampling, draw
 from qarl.sample.settings import EngineSettings
 
@@ -71,14 +72,14 @@ def test_each_seed_step_prompt_and_sample_has_its_own_stream():
     keys = [
         (seed, step, prompt, sample) for seed in (0, 1) for step in (0, 1) for prompt in (0, 1) for sample in (0, 1)
     ]
-    assert len({Sampling(seed=seed, step=step).stream(*rest).random() for seed, step, *rest in keys}) == len(keys)
+    assert len({Sampling(seed=seed, step=step).rng(*rest).random() for seed, step, *rest in keys}) == len(keys)
 
 
 def test_a_response_does_not_depend_on_what_else_is_sampled(kernels, tiny_model):
-    engine = Engine(transformer(tiny_model(), kernels), str, frozenset(), EngineSettings())
-    whole = tokens(engine.generate(PROMPTS, Sampling(samples=2, max_new_tokens=6)))
+    sample = partial(generate, transformer(tiny_model(), kernels), None, EngineSettings())
+    whole = tokens(sample(PROMPTS, Sampling(samples=2, max_new_tokens=6)))
     assert len(set(map(tuple, whole))) == 6
-    assert tokens(engine.generate(PROMPTS[2:], Sampling(samples=1, max_new_tokens=4, first_prompt=2))) == [whole[4][:4]]
+    assert tokens(sample(PROMPTS[2:], Sampling(samples=1, max_new_tokens=4, first_prompt=2))) == [whole[4][:4]]
 
 
 def test_each_end_token_ends_a_response_and_the_models_sampling_keys_are_ignored(policy, tiny_model, tmp_path):
@@ -116,7 +117,7 @@ def test_a_stop_string_ends_the_response_and_is_cut_from_its_text(policy, monkey
     def scripted(model, logits, *_):
         return model.kernels.score(logits, 1.0, torch.tensor([next(script)], device=logits.device))
 
-    monkeypatch.setattr("qarl.sample.engine.draw", scripted)
+    monkeypatch.setattr("qarl.sample.runner.draw", scripted)
     [rollout] = policy.generate(PROMPTS[:1], 1, 16, ignore_eos=True, stop=stop)
     assert rollout.finished
     assert rollout.token_ids == tokenizer.encode(kept or whole + stop)

@@ -1,14 +1,17 @@
-"""The scheduler on lists. A stand-in cache remembers which token of which stream each slot holds."""
+"""The scheduler on lists. A stand-in cache remembers which token of which span each slot holds."""
 
+import itertools
+import random
 import sys
 from collections import Counter
 from dataclasses import dataclass
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from qarl.records import PAGE_SIZE, pages_for
-from qarl.sample.scheduler import Scheduler, Stream
+from qarl.sample.scheduler import Scheduler
 
 # Each prompt's length, and the lengths of its responses.
 GROUPS = st.lists(st.tuples(st.integers(1, 50), st.lists(st.integers(1, 50), min_size=1, max_size=4)), max_size=6)
@@ -29,42 +32,71 @@ def slot_of(segment, position):
     return segment.pages[position // PAGE_SIZE], position % PAGE_SIZE
 
 
+class Simulation:
+    """Plays the engine's part, and checks every forward. No two spans have a token in common."""
+
+    def __init__(self, pages, most_responses, most_tokens):
+        self.scheduler, self.pages = Scheduler(pages, most_responses, most_tokens), pages
+        self.cache, self.computed, self.batches, self.serial = {}, Counter(), [], itertools.count()
+        self.live = []
+
+    def new_tokens(self, count):
+        return [next(self.serial) for _ in range(count)]
+
+    def add(self, prompt_ids):
+        self.live.append(self.scheduler.add(prompt_ids))
+        return self.live[-1]
+
+    def remove(self, response):
+        self.live.remove(response)
+        self.scheduler.remove(response)
+
+    def step(self):
+        """The responses that got a token."""
+        scheduler = self.scheduler
+        batch = scheduler.schedule()
+        self.batches.append(sum(segment.start >= segment.prompt_length for segment in batch.segments))
+        assert self.batches[-1] <= scheduler.max_responses
+        assert 0 < sum(len(segment.tokens) for segment in batch.segments) <= scheduler.max_tokens
+        spans = {*self.live, *(response.prompt for response in self.live)}
+        assert sorted(scheduler.free_pages + [page for span in spans for page in span.pages]) == list(range(self.pages))
+
+        places = [(each, at) for each in batch.segments for at in range(each.start, each.start + len(each.tokens))]
+        for segment, at in places:
+            self.cache[slot_of(segment, at)] = segment.tokens[at - segment.start]
+            self.computed[segment.tokens[at - segment.start]] += 1
+        sequences = [response.prompt.tokens + response.tokens for response in self.live]
+        for segment in batch.segments:
+            seen = self.prefix(segment, segment.start + len(segment.tokens) - 1)
+            assert any(seen == sequence[: len(seen)] for sequence in sequences)
+        for response, row in batch.rows.items():
+            assert self.prefix(*places[row]) == response.prompt.tokens + response.tokens
+            response.tokens += self.new_tokens(1)
+        return list(batch.rows)
+
+    def prefix(self, segment, last):
+        return [self.cache[slot_of(segment, at)] for at in range(last + 1)]
+
+    def check_empty(self):
+        scheduler = self.scheduler
+        assert sorted(scheduler.free_pages) == list(range(self.pages))
+        assert not (scheduler.prompts or scheduler.waiting or scheduler.running or scheduler.idle)
+
+
 def simulate(groups, pages, most_responses, most_tokens):
-    """Play the engine's part, and check every forward. A token is its stream's number and its place in it."""
-    streams, responses, lengths = [], {}, {}
+    simulation, lengths = Simulation(pages, most_responses, most_tokens), {}
     for prompt_length, wanted in groups:
-        prompt = Stream([(len(streams), place) for place in range(prompt_length)], unfinished=len(wanted))
-        responses[prompt] = [Stream([], prompt) for _ in wanted]
-        lengths |= zip(responses[prompt], wanted, strict=True)
-        streams += [prompt, *responses[prompt]]
-    numbers = {stream: number for number, stream in enumerate(streams)}
-    scheduler = Scheduler(streams, pages, most_responses, most_tokens)
-    cache, computed, batches = {}, Counter(), []
-    most_forwards = len(streams) * sum(prompt + sum(wanted) for prompt, wanted in groups)
-
-    while work := scheduler.step():
-        batches.append(sum(stream.prompt is not None for stream, _ in work))
-        assert len(batches) <= most_forwards
-        assert batches[-1] <= most_responses
-        assert sum(len(segment.tokens) for _, segment in work) <= most_tokens
-        assert sorted(scheduler.free + [page for stream in streams for page in stream.pages]) == list(range(pages))
-        for _, segment in work:
-            computed.update(segment.tokens)
-            cache |= {slot_of(segment, at): token for at, token in enumerate(segment.tokens, segment.start)}
-        for stream, segment in work:
-            sequence = (stream.prompt.tokens if stream.prompt else []) + stream.tokens
-            end = segment.start + len(segment.tokens)
-            assert [cache[slot_of(segment, at)] for at in range(end)] == sequence[:end]
-            if end == len(sequence):
-                for response in [stream] if stream.prompt else [each for each in responses[stream] if not each.tokens]:
-                    response.tokens.append((numbers[response], len(response.tokens)))
-                    if len(response.tokens) == lengths[response]:
-                        scheduler.finish(response)
-
-    assert all(stream.done for stream in streams)
+        prompt_ids = simulation.new_tokens(prompt_length)
+        lengths |= {simulation.add(prompt_ids): length for length in wanted}
+    most_forwards = (len(groups) + len(lengths)) * sum(prompt + sum(wanted) for prompt, wanted in groups)
+    while simulation.live:
+        for response in simulation.step():
+            if len(response.tokens) == lengths[response]:
+                simulation.remove(response)
+        assert len(simulation.batches) <= most_forwards
     assert {response: len(response.tokens) for response in lengths} == lengths
-    assert sorted(scheduler.free) == list(range(pages))
-    return Outcome(computed, scheduler.preemptions, batches)
+    simulation.check_empty()
+    return Outcome(simulation.computed, simulation.scheduler.preemptions, simulation.batches)
 
 
 def fewest_pages(groups):
@@ -101,6 +133,35 @@ def test_a_small_cache_preempts_without_thrashing():
     assert outcome.computed.total() < 2.5 * len(outcome.computed)
 
 
+@pytest.mark.parametrize("seed", range(60))
+def test_responses_may_join_pause_resume_and_leave_at_any_time(seed):
+    choose = random.Random(seed)
+    simulation = Simulation(choose.randint(7, 14), choose.randint(1, 6), choose.choice([1, 5, 17, 200]))
+    scheduler, paused = simulation.scheduler, []
+    prompts = [simulation.new_tokens(length) for length in (1, 16, 33)]
+    for _ in range(300):
+        action = choose.random()
+        if action < 0.1:
+            simulation.add(choose.choice(prompts))
+        elif action < 0.14 and simulation.live:
+            simulation.remove(response := choose.choice(simulation.live))
+            paused = [each for each in paused if each is not response]
+        elif action < 0.25 and paused:
+            response = paused.pop(choose.randrange(len(paused)))
+            response.tokens += simulation.new_tokens(choose.randint(0, 20))
+            scheduler.resume(response)
+        elif len(simulation.live) > len(paused):
+            for response in simulation.step():
+                if len(response.tokens) >= 44:
+                    simulation.remove(response)
+                elif choose.random() < 0.2:
+                    scheduler.pause(response)
+                    paused.append(response)
+    for response in list(simulation.live):
+        simulation.remove(response)
+    simulation.check_empty()
+
+
 def lines_run(prompts, most_responses):
     count = 0
 
@@ -109,16 +170,17 @@ def lines_run(prompts, most_responses):
         count += 1
         return trace
 
-    streams = []
-    for _ in range(prompts):
-        streams += [prompt := Stream([0] * 5, unfinished=2), Stream([0], prompt), Stream([0], prompt)]
-    scheduler, earlier = Scheduler(streams, 8 * prompts, most_responses, 10**6), sys.gettrace()
+    scheduler, earlier = Scheduler(8 * prompts, most_responses, 10**6), sys.gettrace()
     sys.settrace(trace)
     try:
-        while work := scheduler.step():
-            for stream, _ in work:
-                if stream.prompt:
-                    scheduler.finish(stream)
+        for index in range(2 * prompts):
+            scheduler.add([index // 2] * 5)
+        while rows := scheduler.schedule().rows:
+            for response in rows:
+                response.tokens.append(0)
+                if len(response.tokens) == 2:
+                    scheduler.remove(response)
+        assert not scheduler.prompts
     finally:
         sys.settrace(earlier)
     return count

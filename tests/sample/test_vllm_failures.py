@@ -54,8 +54,8 @@ def connect(tiny_model, tmp_path, server):
     )
 
 
-def sample(sampler, version=0, prompts=PROMPTS, sampling=SAMPLING):
-    groups = dict(sampler.stream(prompts, sampling, version))
+def sample(sampler, prompts=PROMPTS, sampling=SAMPLING):
+    groups = dict(sampler.stream(prompts, sampling))
     return [[rollout.token_ids for rollout in groups[index]] for index in range(len(prompts))]
 
 
@@ -98,9 +98,20 @@ def test_a_prompts_seed_depends_on_its_step_and_place_and_not_on_its_rank(connec
     sampler.load(0)
     whole = sample(sampler)
     assert whole[0] != whole[1]
-    assert sample(sampler, 0, PROMPTS[1:], SAMPLING.model_copy(update={"first_prompt": 1})) == whole[1:]
-    assert sample(sampler, 0, PROMPTS, SAMPLING.model_copy(update={"step": 1})) != whole
-    assert sample(sampler, 0, []) == []
+    assert sample(sampler, PROMPTS[1:], SAMPLING.model_copy(update={"first_prompt": 1})) == whole[1:]
+    assert sample(sampler, PROMPTS, SAMPLING.model_copy(update={"step": 1})) != whole
+    assert sample(sampler, []) == []
+
+
+def test_a_rollout_has_the_last_loaded_version_its_settings_and_its_texts(connect):
+    sampler, tokenizer = connect(), tiny.make_tokenizer()
+    sampler.load(3)
+    sampler.load(7)
+    prompt = tokenizer.encode("a<|endoftext|>b")
+    [(_, [rollout])] = sampler.stream([prompt], Sampling(max_new_tokens=3, temperature=0.5))
+    assert (rollout.version, rollout.temperature, rollout.max_new_tokens) == (7, 0.5, 3)
+    assert rollout.prompt_text == "a<|endoftext|>b"
+    assert rollout.raw_text == tokenizer.decode(rollout.token_ids, skip_special_tokens=True)
 
 
 @pytest.mark.parametrize("fault", [500, "drop", "hang"])
@@ -128,7 +139,7 @@ def test_a_later_updates_failure_waits_for_the_next_rollout(connect, server):
     server.faults["/pause"] = ["drop"] * 3
     sampler.load(1)
     with pytest.raises(StepFailed, match="did not take the weights"):
-        sample(sampler, 1)
+        sample(sampler)
     assert len(server.requests) == 1, "the probe alone"
 
 
@@ -136,7 +147,11 @@ def test_a_later_updates_failure_waits_for_the_next_rollout(connect, server):
 def test_a_rollout_of_other_weights_is_refused(connect, server, cause):
     sampler = connect()
     sampler.load(4)
-    if cause == "restarted":
+    if cause == "stale":
+        stale_label = server.label
+        sampler.load(5)
+        server.label = stale_label
+    elif cause == "restarted":
         server.label = "default"
     elif cause == "another run":
         connect().load(4)
@@ -145,7 +160,7 @@ def test_a_rollout_of_other_weights_is_refused(connect, server, cause):
             choice | {"weight_versions": [*choice["weight_versions"], {"version": ""}]}
         )
     with pytest.raises(StepFailed, match="comes from the weights"):
-        sample(sampler, 5 if cause == "stale" else 4)
+        sample(sampler)
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,7 @@ from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
-from qarl.sample.engine import Engine
-from qarl.training.samplers import make_sampler
+from qarl.training.samplers import BuiltinSampler, make_sampler
 from qarl.training.settings import TrainSettings
 
 _BROKEN = {"error": {"message": "Broken."}}
@@ -35,7 +34,7 @@ def connected(model, out, **settings):
     model = Transformer(
         Weights.quantize(folder.config, make_plan(folder.config, settings), select_kernels("cpu"), folder)
     )
-    return make_sampler(settings, folder, Engine(model, folder.decode, folder.end_tokens, settings), ALONE)
+    return make_sampler(settings, folder, BuiltinSampler(model, folder, settings), ALONE)
 
 
 class Standin:

@@ -1,12 +1,12 @@
 """Sampling and grading a set of problems."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.evaluate.accuracy import Summary, summarize
 from qarl.records import Problem, Rollout
 from qarl.rewards.rewarder import Rewarder
-from qarl.sample.engine import Engine
 from qarl.sample.sampling import Sampling
 
 Encoded = list[tuple[Problem, list[int]]]
@@ -24,12 +24,14 @@ class Evaluation:
 
 
 def evaluate(
-    engine: Engine, rewarder: Rewarder, problems: Encoded, sampling: Sampling, ranks: Ranks = ALONE
+    generate: Callable[[list[list[int]], Sampling], list[Rollout]],
+    rewarder: Rewarder,
+    problems: Encoded,
+    sampling: Sampling,
+    ranks: Ranks = ALONE,
 ) -> Evaluation:
     share = ranks.share(len(problems))
-    rollouts = engine.generate(
-        [ids for _, ids in problems[share]], sampling.model_copy(update={"first_prompt": share.start})
-    )
+    rollouts = generate([ids for _, ids in problems[share]], sampling.model_copy(update={"first_prompt": share.start}))
     return grade_rollouts(rewarder, problems[share], rollouts, sampling.samples, ranks)
 
 

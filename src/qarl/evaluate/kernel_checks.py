@@ -20,7 +20,7 @@ from qarl.quant import formats as quant
 from qarl.quant.formats import FP8, SCHEMES, Scheme
 from qarl.quant.settings import QuantSettings
 from qarl.records import Heads
-from qarl.sample.engine import Engine
+from qarl.sample.generate import generate
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import EngineSettings
 
@@ -112,8 +112,7 @@ def _model_gaps(kernels: Kernels, plan: Plan) -> tuple[float, float]:
     model, reference = (
         Transformer(Weights.quantize(_CONFIG, plan, each, _RandomWeights())) for each in (kernels, ReferenceKernels())
     )
-    engine = Engine(model, str, frozenset(), EngineSettings.parse({"prefill_tokens": 40}))
-    rollouts = engine.generate(_PROMPTS, _SAMPLING)
+    rollouts = generate(model, None, EngineSettings.parse({"prefill_tokens": 40}), _PROMPTS, _SAMPLING)
     sampled = torch.cat([rollout.logprobs for rollout in rollouts])
     learned, expected = (
         torch.cat(response_logprobs(each, rollouts, _SAMPLING.temperature)) for each in (model, reference)

@@ -25,7 +25,7 @@ from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
 from qarl.quant.settings import QuantSettings, SchemeName
 from qarl.records import Problem, Rollout
-from qarl.sample.engine import Engine
+from qarl.sample.generate import generate
 from qarl.sample.policy import PolicySettings
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import MOST_SAMPLES, SamplingSettings
@@ -81,8 +81,7 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
     sampling = Sampling.taken_from(settings, samples=settings.samples_per_prompt)
 
     def sample(sampler: Transformer) -> list[Rollout]:
-        engine = Engine.of(sampler, folder, settings)
-        return engine.generate(prompts, sampling)
+        return generate(sampler, folder, settings, prompts, sampling)
 
     logger.info("sampling %d responses in bf16", len(prompts) * sampling.samples)
     bf16 = Transformer(Weights.quantize(config, bf16_plan(config), kernels, folder))

@@ -2,6 +2,7 @@
 
 import logging
 import time
+from collections.abc import Iterable
 from statistics import fmean
 from typing import Any
 
@@ -20,7 +21,7 @@ from qarl.records import Rollout
 from qarl.rewards.rewarder import Rewarder
 from qarl.rewards.settings import GRADERS, RewardSettings
 from qarl.run.identity import stored_settings
-from qarl.sample.engine import Engine
+from qarl.sample.generate import stream
 from qarl.sample.policy import PolicySettings, inherited
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import MOST_RESPONSES, MOST_SAMPLES, SamplingSettings
@@ -94,20 +95,20 @@ def evaluate_sets(model: str, settings: EvalSetSettings) -> dict[str, Any]:
         transformer = Transformer(
             Weights.quantize(config, plan, select_kernels(settings.device, plan.values()), folder)
         )
-        engine = Engine.of(transformer, folder, settings)
         results = {}
         for name, problems in encoded.items():
-            evaluation = grade_rollouts(rewarder, problems, _sample(engine, name, problems, sampling), sampling.samples)
+            groups = stream(transformer, folder, settings, [ids for _, ids in problems], sampling)
+            evaluation = grade_rollouts(rewarder, problems, _sample(groups, name, problems), sampling.samples)
             results[name] = _figures(evaluation) | {"skipped": len(sets[name]) - len(problems)}
             logger.info("%s: accuracy %.1f%%", name, 100 * evaluation.summary.accuracy)
     shown = ("scheme", "samples_per_prompt", "temperature", "top_k", "top_p", "max_new_tokens", "seed")
     return {"model": model, **{name: getattr(settings, name) for name in shown}, "sets": results}
 
 
-def _sample(engine: Engine, name: str, problems: Encoded, sampling: Sampling) -> list[Rollout]:
+def _sample(arriving: Iterable[tuple[int, list[Rollout]]], name: str, problems: Encoded) -> list[Rollout]:
     logger.info("%s: sampling %d problems", name, len(problems))
     groups, shown = {}, time.monotonic()
-    for index, group in engine.stream([ids for _, ids in problems], sampling):
+    for index, group in arriving:
         groups[index] = group
         if time.monotonic() - shown >= _PROGRESS_SECONDS:
             logger.info("%s: %d/%d problems", name, len(groups), len(problems))

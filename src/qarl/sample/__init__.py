@@ -1,1 +1,1 @@
-"""Sampling: the engine, its scheduler, and the policy that `qarl.load` returns."""
+"""Sampling: the engine of requests, `generate` on top of it, and the policy that `qarl.load` returns."""

@@ -1,198 +1,162 @@
-"""The built-in sampler: the learner's own model and kernels, over a paged cache."""
+"""The built-in engine: requests go in, and each step gives back the rollouts that it finished.
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Self, cast
+It runs the learner's own model and kernels. A request gives the same bits whatever else is in flight.
+"""
+
+from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
 import torch
-from torch import Tensor
 
 from qarl.errors import QarlError
-from qarl.kernels.batch import TokenBatch
-from qarl.kernels.protocol import Scores
 from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
-from qarl.records import Rollout, Segment, pages_for
+from qarl.records import Rollout, pages_for
 from qarl.sample.detokenizer import Detokenizer
-from qarl.sample.replay import ReplayedDecoder
-from qarl.sample.sampling import Sampling, draw
-from qarl.sample.scheduler import Scheduler, Stream
-from qarl.sample.settings import HOST_CACHE_GIB, EngineSettings
-
-# Of a device's free memory. The rest is for activations, logits and recorded steps.
-_CACHE_SHARE = 0.8
+from qarl.sample.runner import Draw, ModelRunner, Token
+from qarl.sample.sampling import Sampling
+from qarl.sample.scheduler import Response, Scheduler
+from qarl.sample.settings import EngineSettings
 
 
-@dataclass(eq=False, kw_only=True)
-class _Response(Stream):
-    random: np.random.Generator
+@dataclass(frozen=True, eq=False)
+class Request:
+    """Asks for one rollout. A group is several requests with one prompt, each with a `sample_index` of its own."""
+
+    prompt_ids: list[int]
+    sampling: Sampling
+    _: KW_ONLY
+    prompt_index: int = 0
+    sample_index: int = 0
+    """With `prompt_index`, and the seed and step of `sampling`, this is the key of its random numbers."""
+    hold: bool = False
+    """Keep its pages when it finishes, until it is continued or released, or other requests need them."""
+    continues: "Request | None" = None
+    """A held request whose pages this one takes over. `prompt_ids` must start with that one's prompt and response.
+
+    Random numbers are counted from the end of the first request's prompt, so turns with one key never share any.
+    """
+
+
+@dataclass
+class _Progress:
+    """A request in flight, and what it has sampled so far."""
+
+    request: Request
+    rng: np.random.Generator
+    prompt_text: str
+    token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
-    entropy: float = 0.0
-    finished: bool = False
-
-    def next_to_draw(self) -> list["_Response"]:
-        return [self]
-
-
-@dataclass(eq=False, kw_only=True)
-class _Prompt(Stream):
-    index: int
-    responses: list[_Response] = field(default_factory=list)
-
-    def next_to_draw(self) -> list[_Response]:
-        """A prompt's last row gives every one of its responses its first token."""
-        return [response for response in self.responses if not response.tokens]
+    total_entropy: float = 0.0
 
 
 class Engine:
-    exact = True
-
     def __init__(
-        self,
-        model: Transformer,
-        decode: Callable[[list[int]], str],
-        ends: frozenset[int],
-        settings: EngineSettings,
-        special: Mapping[str, int] | None = None,
-        detokenizer: Detokenizer | None = None,
+        self, model: Transformer, folder: ModelFolder | None, settings: EngineSettings, max_pages: int | None = None
     ) -> None:
-        """`special` holds the tokens that `decode` leaves out, since a stop string may name one."""
-        self.special = special or {}
-        self.model, self.decode, self.ends, self.settings = model, decode, ends, settings
-        self.detokenizer = detokenizer
-        self.preemptions = 0
+        """It serves one version of the weights. Its cache is as large as the settings allow, or `max_pages`."""
+        self.model = model
+        self._detokenizer = Detokenizer(folder)
+        self._runner = ModelRunner(model, settings, max_pages)
+        self.scheduler = Scheduler(self._runner.num_pages, settings.rollout_batch, settings.prefill_tokens)
+        self._responses: dict[Request, Response] = {}
+        """Of every request that is in flight or held."""
+        self._in_flight: dict[Response, _Progress] = {}
 
-    @classmethod
-    def of(cls, model: Transformer, folder: ModelFolder, settings: EngineSettings) -> Self:
-        """With the folder's tokenizer and end tokens."""
-        return cls(model, folder.decode, folder.end_tokens, settings, folder.special_tokens, Detokenizer(folder))
+    @property
+    def has_unfinished(self) -> bool:
+        return bool(self._in_flight)
 
-    def load(self, version: int) -> None:
-        """The engine runs the model itself, so there is nothing to send."""
+    def submit(self, request: Request) -> None:
+        """Add a request, before or between steps. One that is refused changes nothing."""
+        if request in self._responses:
+            raise QarlError("this request has been submitted already. Make a new one for another rollout.")
+        prompt_ids, sampling = request.prompt_ids, request.sampling
+        self.model.config.check_tokens(prompt_ids, sampling.max_new_tokens)
+        if request.continues is None:
+            self._runner.make_room(pages_for(len(prompt_ids)) + pages_for(sampling.max_new_tokens))
+            response = self.scheduler.add(prompt_ids)
+        else:
+            response = self._take_over(request.continues, request)
 
-    def close(self) -> None:
-        """It holds nothing between calls."""
+        rng = sampling.rng(request.prompt_index, request.sample_index)
+        rng.random(len(response.tokens))  # Skip the numbers of earlier turns.
+        self._responses[request] = response
+        self._in_flight[response] = _Progress(request, rng, self._detokenizer.prompt_text(prompt_ids))
 
-    def generate(self, prompts: list[list[int]], sampling: Sampling, version: int = 0) -> list[Rollout]:
-        """`sampling.samples` rollouts of each prompt, prompt by prompt."""
-        groups = dict(self.stream(prompts, sampling, version))
-        return [rollout for index in range(len(prompts)) for rollout in groups[index]]
+    def step(self) -> list[tuple[Request, Rollout]]:
+        """Run one forward, if any request is in flight, and return those that it finished."""
+        if not self._in_flight:
+            return []
+        batch = self.scheduler.schedule()
+        draws = {}
+        for response, row in batch.rows.items():
+            progress = self._in_flight[response]
+            draws[response] = Draw(row, progress.rng.random(), progress.request.sampling)
+        # Sorting lets the runner draw for all responses with one distribution at once.
+        responses = sorted(draws, key=lambda response: draws[response].sampling.distribution)
+        tokens = self._runner.run(batch.segments, [draws[response] for response in responses])
 
-    def stream(
-        self, prompts: list[list[int]], sampling: Sampling, version: int = 0
-    ) -> Iterator[tuple[int, list[Rollout]]]:
-        """Each prompt's index and rollouts, as soon as they are complete. The cache lives only until the last."""
-        if not prompts:
-            return
-        streams: list[Stream] = []
-        for index, ids in enumerate(prompts):
-            self.model.config.check_tokens(ids, sampling.max_new_tokens)
-            prompt = _Prompt(list(ids), unfinished=sampling.samples, index=index)
-            prompt.responses += [
-                _Response([], prompt, random=sampling.stream(index, n)) for n in range(sampling.samples)
-            ]
-            streams += [prompt, *prompt.responses]
-        pages = self._pages([len(ids) for ids in prompts], sampling)
-        record = self.model.kernels.recorder() if self.settings.cuda_graphs else None
-        caches = [self.model.new_cache(pages + (record is not None)) for _ in self.model.layers]
-        longest = pages_for(max(map(len, prompts))) + pages_for(sampling.max_new_tokens)
-        decoder = ReplayedDecoder(self.model, caches, sampling, record, pages, longest) if record else None
-        scheduler = Scheduler(streams, pages, self.settings.rollout_batch, self.settings.prefill_tokens)
-        while work := scheduler.step():
-            extended = self._step(work, caches, decoder, sampling, scheduler)
-            for group in dict.fromkeys(response.prompt for response in extended):
-                if isinstance(group, _Prompt) and group.done:
-                    shown = self.detokenizer.prompt_text(group.tokens) if self.detokenizer else ""
-                    yield (
-                        group.index,
-                        [self._rollout(group, each, sampling, version, shown) for each in group.responses],
-                    )
-        self.preemptions += scheduler.preemptions
+        finished = []
+        for response, token in zip(responses, tokens, strict=True):
+            if rollout := self._append(response, token):
+                finished.append((self._finish(response), rollout))
+        return finished
 
-    @torch.inference_mode()
-    def _step(
-        self,
-        work: list[tuple[Stream, Segment]],
-        caches: list[Tensor],
-        decoder: ReplayedDecoder | None,
-        sampling: Sampling,
-        scheduler: Scheduler,
-    ) -> list[_Response]:
-        """One forward, and one more token for each response that it brings up to date."""
-        due: list[_Response] = []
-        rows, end = [], 0
-        for stream, segment in work:
-            end += len(segment.tokens)
-            if stream.cached == len(stream.tokens):
-                ready = cast(_Prompt | _Response, stream).next_to_draw()
-                due += ready
-                rows += [end - 1] * len(ready)
-        segments, uniforms = [segment for _, segment in work], [response.random.random() for response in due]
-        if decoder and end == len(segments) and rows == list(range(end)):
-            self._extend(due, decoder.step(segments, uniforms), sampling, scheduler)
-            return due
-        device, most = self.model.kernels.device, self.settings.rollout_batch
-        batch, numbers = TokenBatch.of(segments, device), torch.tensor(uniforms, dtype=torch.float64, device=device)
-        hidden = self.model.forward(batch, caches, torch.tensor(rows, dtype=torch.int64, device=device))
-        for start in range(0, len(due), most):
-            part = slice(start, start + most)
-            scores = draw(self.model, self.model.logits(hidden[part]), numbers[part], sampling)
-            self._extend(due[part], scores, sampling, scheduler)
-        return due
+    def release(self, request: Request) -> None:
+        """Cancel a request in flight, or let go of a held one, and free its pages. Any other is left alone."""
+        response = self._responses.pop(request, None)
+        if response is not None:
+            self._in_flight.pop(response, None)
+            self.scheduler.remove(response)
 
-    def _extend(self, responses: list[_Response], scores: Scores, sampling: Sampling, scheduler: Scheduler) -> None:
-        for response, token, logprob, entropy in zip(responses, *(part.tolist() for part in scores), strict=True):
-            response.tokens.append(token)
-            response.logprobs.append(logprob)
-            response.entropy += entropy
-            response.finished = self._has_ended(response.tokens, sampling)
-            if response.finished or len(response.tokens) == sampling.max_new_tokens:
-                scheduler.finish(response)
+    def _take_over(self, earlier: Request, request: Request) -> Response:
+        """Extend a held request's response with the new tokens of `request`, and queue it again."""
+        response = self._responses.get(earlier)
+        if response is None or response in self._in_flight:
+            raise QarlError("only a held request can be continued, and only once. Set `hold`, and let it finish.")
+        history = response.prompt.tokens + response.tokens
+        if request.prompt_ids[: len(history)] != history:
+            raise QarlError("a request that continues another must start with that one's prompt and response.")
+        prompt_length = len(response.prompt.tokens)
+        longest_response = len(request.prompt_ids) - prompt_length + request.sampling.max_new_tokens
+        self._runner.make_room(pages_for(prompt_length) + pages_for(longest_response))
 
-    def _has_ended(self, tokens: list[int], sampling: Sampling) -> bool:
-        if tokens[-1] in self.ends and not sampling.ignore_eos:
-            return True
-        if any(self.special.get(stop) == tokens[-1] for stop in sampling.stop):
-            return True
-        # A token holds at least one byte. One more is decoded, since tokenizers drop a space at the start.
-        return any(stop in self.decode(tokens[-len(stop.encode()) - 1 :]) for stop in sampling.stop)
+        del self._responses[earlier]
+        response.tokens += request.prompt_ids[len(history) :]
+        self.scheduler.resume(response)
+        return response
 
-    def _rollout(
-        self, prompt: _Prompt, response: _Response, sampling: Sampling, version: int, prompt_text: str
-    ) -> Rollout:
-        tokens = response.tokens
-        text = sampling.text_of(tokens, self.decode, self.ends)
-        logprobs = torch.tensor(response.logprobs, dtype=torch.float32)
+    def _append(self, response: Response, token: Token) -> Rollout | None:
+        """Add a sampled token. If it is the request's last, the result is the rollout."""
+        progress = self._in_flight[response]
+        response.tokens.append(token.id)
+        progress.token_ids.append(token.id)
+        progress.logprobs.append(token.logprob)
+        progress.total_entropy += token.entropy
+
+        token_ids, sampling = progress.token_ids, progress.request.sampling
+        has_ended = self._detokenizer.has_ended(token_ids, sampling)
+        if not has_ended and len(token_ids) < sampling.max_new_tokens:
+            return None
         return Rollout(
-            prompt.tokens,
-            tokens,
-            logprobs,
-            text,
-            response.finished,
-            version,
-            response.entropy / len(tokens),
+            prompt_ids=progress.request.prompt_ids,
+            token_ids=token_ids,
+            logprobs=torch.tensor(progress.logprobs, dtype=torch.float32),
+            text=self._detokenizer.text(token_ids, sampling),
+            finished=has_ended,
+            version=self.model.weights.version,
+            entropy=progress.total_entropy / len(token_ids),
             temperature=sampling.temperature,
             max_new_tokens=sampling.max_new_tokens,
-            prompt_text=prompt_text,
-            raw_text=self.detokenizer.raw_text(tokens, sampling) if self.detokenizer else text,
+            raw_text=self._detokenizer.raw_text(token_ids, sampling),
+            prompt_text=progress.prompt_text,
         )
 
-    def _pages(self, prompt_lengths: list[int], sampling: Sampling) -> int:
-        """As many as the call can use, within the budget."""
-        page_bytes = self.model.new_cache(1).nbytes * len(self.model.layers)
-        budget = int(self._cache_bytes() / page_bytes)
-        prompt, response = pages_for(max(prompt_lengths)), pages_for(sampling.max_new_tokens)
-        if budget < prompt + response:
-            need = (prompt + response) * page_bytes / 2**30
-            raise QarlError(
-                f"one response needs {need:.3g} GiB of cache. Raise --kv-cache-gib or lower --max-new-tokens."
-            )
-        responses = min(len(prompt_lengths) * sampling.samples, self.settings.rollout_batch)
-        return min(budget, min(len(prompt_lengths), responses + 1) * prompt + responses * (response + 1))
-
-    def _cache_bytes(self) -> float:
-        if self.settings.kv_cache_gib is not None:
-            return self.settings.kv_cache_gib * 2**30
-        free = self.model.kernels.free_memory()
-        return HOST_CACHE_GIB * 2**30 if free is None else _CACHE_SHARE * free
+    def _finish(self, response: Response) -> Request:
+        request = self._in_flight.pop(response).request
+        if request.hold:
+            self.scheduler.pause(response)
+        else:
+            self.release(request)
+        return request

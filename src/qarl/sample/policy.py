@@ -21,7 +21,7 @@ from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
 from qarl.records import Prompt, Rollout
 from qarl.run.identity import stored_settings
-from qarl.sample.engine import Engine
+from qarl.sample.generate import generate
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import EngineSettings
 
@@ -42,7 +42,6 @@ class Policy:
         self._model = Transformer(
             Weights.quantize(folder.config, plan, select_kernels(settings.device, plan.values()), folder)
         )
-        self._engine = Engine.of(self._model, folder, settings)
 
     def generate(
         self,
@@ -65,7 +64,9 @@ class Policy:
         prompts = [prompts] if isinstance(prompts, str) else prompts
         if isinstance(prompts, Mapping) or not isinstance(prompts, Iterable):
             raise QarlError(f"prompts cannot be {prompts!r:.60}. Give a list of texts, message lists or id lists.")
-        return self._engine.generate([self._encode(prompt) for prompt in prompts], sampling)
+        return generate(
+            self._model, self._folder, self._settings, [self._encode(prompt) for prompt in prompts], sampling
+        )
 
     @torch.no_grad()
     def logprobs(self, prompt_ids: Sequence[int], token_ids: Sequence[int], temperature: float = 1.0) -> Tensor:

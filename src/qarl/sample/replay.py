@@ -4,6 +4,7 @@ A replay repeats launches on the addresses that it recorded. So a step is padded
 bucket's buffers, and recordings last only as long as the cache and the weights that they were made with.
 """
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -15,17 +16,22 @@ from qarl.model.transformer import Transformer
 from qarl.records import Segment
 from qarl.sample.sampling import Sampling, draw
 
-_SMALLEST, _WIDEST_GAP = 8, 64
+_SMALL_BUCKETS = (8, 16, 32, 64)
 
 
 def bucket(rows: int) -> int:
-    """Powers of two, and then multiples of the last. Few sizes mean few recordings."""
-    gap = min(_WIDEST_GAP, max(_SMALLEST, 1 << (rows - 1).bit_length()))
-    return -(-rows // gap) * gap
+    """The padded batch size: a small bucket, or a multiple of the largest. Few sizes mean few recordings."""
+    for size in _SMALL_BUCKETS:
+        if rows <= size:
+            return size
+    largest = _SMALL_BUCKETS[-1]
+    return math.ceil(rows / largest) * largest
 
 
 @dataclass(frozen=True)
 class _Recording:
+    """A recorded step, and the buffers that it reads."""
+
     batch: TokenBatch
     uniforms: Tensor
     replay: Step
@@ -33,29 +39,45 @@ class _Recording:
 
 class ReplayedDecoder:
     def __init__(
-        self, model: Transformer, caches: list[Tensor], sampling: Sampling, record: Recorder, spare: int, longest: int
+        self,
+        model: Transformer,
+        caches: list[Tensor],
+        sampling: Sampling,
+        record: Recorder,
+        spare_page: int,
+        table_width: int,
     ) -> None:
-        """Padding writes its keys to the `spare` page. No sequence has more pages than `longest`."""
-        self._model, self._caches, self._sampling, self._record = model, caches, sampling, record
-        self._padding, self._longest = Segment([0], 0, 1, [spare]), longest
+        """Padding writes its keys to `spare_page`. No sequence may have more pages than `table_width`."""
+        self.sampling = sampling
+        self._model = model
+        self._caches = caches
+        self._record = record
+        self._padding = Segment(tokens=[0], start=0, prompt_length=1, pages=[spare_page])
+        self._table_width = table_width
         self._recordings: dict[int, _Recording] = {}
 
     def step(self, segments: list[Segment], uniforms: list[float]) -> Scores:
         """The next token of each one-token segment. Read the result before the next step."""
-        size = bucket(len(segments))
-        missing = size - len(segments)
-        batch = TokenBatch.of(segments + [self._padding] * missing, torch.device("cpu"), most_pages=self._longest)
-        numbers = torch.tensor(uniforms + [0.0] * missing, dtype=torch.float64)
-        if recording := self._recordings.get(size):
-            recording.batch.copy_(batch)
-            recording.uniforms.copy_(numbers)
-        else:
-            recording = self._recordings[size] = self._make(batch, numbers)
-        return Scores(*(part[: len(segments)] for part in recording.replay()))
+        rows = len(segments)
+        size = bucket(rows)
+        padded_segments = segments + [self._padding] * (size - rows)
+        padded_uniforms = torch.tensor(uniforms + [0.0] * (size - rows), dtype=torch.float64)
+        batch = TokenBatch.of(padded_segments, torch.device("cpu"), most_pages=self._table_width)
 
-    def _make(self, batch: TokenBatch, uniforms: Tensor) -> _Recording:
-        model, caches, sampling, device = self._model, self._caches, self._sampling, self._model.kernels.device
-        batch, uniforms = batch.to(device), uniforms.to(device)
+        if size in self._recordings:
+            self._recordings[size].batch.copy_(batch)
+            self._recordings[size].uniforms.copy_(padded_uniforms)
+        else:
+            self._recordings[size] = self._new_recording(batch, padded_uniforms)
+        scores = self._recordings[size].replay()
+        return Scores(scores.tokens[:rows], scores.logprobs[:rows], scores.entropy[:rows])
+
+    def _new_recording(self, batch: TokenBatch, uniforms: Tensor) -> _Recording:
+        # `step` must not refer to `self`: that cycle would keep the cache alive until garbage is collected.
+        model, caches, sampling = self._model, self._caches, self.sampling
+        device = model.kernels.device
+        batch = batch.to(device)
+        uniforms = uniforms.to(device)
 
         def step() -> Scores:
             hidden = model.forward(batch, caches, torch.arange(len(uniforms), device=device))

@@ -14,9 +14,7 @@ class Sampler(Protocol):
     def load(self, version: int) -> None:
         """Serve the model's present weights from now on. Every rank calls this, before any rollout of them."""
 
-    def stream(
-        self, prompts: list[list[int]], sampling: Sampling, version: int = 0
-    ) -> Iterator[tuple[int, list[Rollout]]]:
+    def stream(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, list[Rollout]]]:
         """Each prompt's index and rollouts, in any order."""
 
     def close(self) -> None: ...

@@ -1,7 +1,5 @@
 """How tokens are drawn."""
 
-from collections.abc import Callable
-
 import numpy as np
 import torch
 from pydantic import Field
@@ -21,32 +19,37 @@ class Sampling(SamplingSettings):
     first_prompt: int = 0
     """The number of the call's first prompt within its step, so that a step can be sampled in parts."""
 
-    def stream(self, prompt: int, sample: int) -> np.random.Generator:
-        """One response's random numbers. Its nth token takes the nth, so scheduling cannot change the text."""
-        key = (self.step, self.first_prompt + prompt, sample)
-        return np.random.Generator(np.random.PCG64(np.random.SeedSequence(self.seed, spawn_key=key)))
+    @property
+    def distribution(self) -> tuple[float, int, float]:
+        """The settings that `draw` reads. Responses that agree on them can be drawn in one call."""
+        return self.temperature, self.top_k, self.top_p
 
-    def text_of(self, tokens: list[int], decode: Callable[[list[int]], str], ends: frozenset[int]) -> str:
-        """A response's text, without its end token and up to the first stop string in it."""
-        text = decode(tokens[:-1] if tokens[-1] in ends and not self.ignore_eos else tokens)
-        return text[: min((text.index(stop) for stop in self.stop if stop in text), default=None)]
+    def rng(self, prompt_index: int, sample_index: int) -> np.random.Generator:
+        """One response's random numbers. Its nth token takes the nth, so scheduling cannot change the text."""
+        key = (self.step, self.first_prompt + prompt_index, sample_index)
+        seed = np.random.SeedSequence(self.seed, spawn_key=key)
+        return np.random.Generator(np.random.PCG64(seed))
 
 
 def draw(model: Transformer, logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Scores:
-    """Log-probs are always over the whole vocabulary, as the learner's are."""
-    kernels, divisor = model.kernels, model.divisor(sampling.temperature)
+    """One token for each row. Log-probs are always over the whole vocabulary, as the learner's are."""
+    kernels = model.kernels
+    divisor = model.divisor(sampling.temperature)
     if sampling.temperature == 0:
         return kernels.score(logits, divisor, logits.argmax(1))
     if sampling.top_k <= 0 and sampling.top_p == 1:
         return kernels.sample(logits, divisor, uniforms)
-    kept = _truncate(logits, divisor, sampling.top_k, sampling.top_p)
-    return kernels.score(logits, divisor, kernels.sample(kept, divisor, uniforms).tokens)
+    truncated = _truncate(logits, divisor, sampling.top_k, sampling.top_p)
+    tokens = kernels.sample(truncated, divisor, uniforms).tokens
+    return kernels.score(logits, divisor, tokens)
 
 
 def _truncate(logits: Tensor, divisor: float, top_k: int, top_p: float) -> Tensor:
-    """Tokens tied with the last one kept are kept too."""
-    ranked = logits.topk(top_k if 0 < top_k < logits.shape[1] else logits.shape[1]).values
+    """Set the logits outside top-k and top-p to -inf. Tokens tied with the last one kept are kept too."""
+    vocab_size = logits.shape[1]
+    ranked = logits.topk(top_k if 0 < top_k < vocab_size else vocab_size).values
     probabilities = (ranked.double() / divisor).softmax(1)
-    inside = probabilities.cumsum(1) - probabilities < top_p
-    lowest = ranked.masked_fill(~inside, torch.inf).amin(1, keepdim=True)
-    return logits.masked_fill(logits < lowest, -torch.inf)
+    mass_before = probabilities.cumsum(1) - probabilities
+    inside = mass_before < top_p
+    lowest_kept = ranked.masked_fill(~inside, torch.inf).amin(1, keepdim=True)
+    return logits.masked_fill(logits < lowest_kept, -torch.inf)

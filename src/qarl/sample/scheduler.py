@@ -1,101 +1,191 @@
 """Continuous batching over a pool of cache pages. It deals in lists of ids and holds no tensors.
 
-Streams run in the order they were given. When pages run out, the latest running stream gives up its own and is
-computed again later, so the earliest always makes progress.
+Responses run in the order they were added, and those with the same prompt share its pages. When pages run out, idle
+ones are taken first. Then the latest running response is preempted, so the earliest always makes progress. Tokens that
+lose their pages are computed again when they are next needed.
 """
 
-from collections import deque
+from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from qarl.records import Segment, pages_for
 
 
 @dataclass(eq=False)
-class Stream:
-    """A prompt, or one response to it."""
+class Span:
+    """Consecutive tokens, and the pages that hold their keys and values."""
 
     tokens: list[int]
-    prompt: "Stream | None" = None
     pages: list[int] = field(default_factory=list)
-    cached: int = 0
-    """How many of the tokens have their keys in `pages`."""
-    unfinished: int = 0
-    """Of a prompt: the responses that still need it."""
-    done: bool = False
+    num_cached: int = 0
+
+    @property
+    def missing_pages(self) -> int:
+        return pages_for(len(self.tokens)) - len(self.pages)
+
+
+@dataclass(eq=False, kw_only=True)
+class Prompt(Span):
+    num_responses: int = 0
+    """Its responses that are waiting, running or paused."""
+    num_running: int = 0
+    unstarted: dict["Response", None] = field(default_factory=dict)
+    """Its responses that have no token yet. The prompt's last row gives each of them its first."""
+
+
+@dataclass(eq=False, kw_only=True)
+class Response(Span):
+    """Everything after a prompt. Whoever runs the forward appends the sampled tokens."""
+
+    prompt: Prompt
+
+
+@dataclass
+class Batch:
+    """What one forward computes."""
+
+    segments: list[Segment] = field(default_factory=list)
+    num_tokens: int = 0
+    rows: dict[Response, int] = field(default_factory=dict)
+    """The responses that get a new token, each with the row of the forward that predicts it."""
 
 
 class Scheduler:
-    def __init__(self, streams: list[Stream], pages: int, most_responses: int, most_tokens: int) -> None:
-        """Each prompt in `streams` is followed by its responses."""
-        self.waiting = deque(streams)
-        self.running: list[Stream] = []
-        self.free = list(range(pages - 1, -1, -1))
-        self.most_responses, self.most_tokens = most_responses, most_tokens
+    def __init__(self, num_pages: int, max_responses: int, max_tokens: int) -> None:
+        """One forward has at most `max_responses` responses and `max_tokens` tokens."""
+        self.max_responses = max_responses
+        self.max_tokens = max_tokens
+        self.free_pages = list(reversed(range(num_pages)))
+        self.prompts: dict[tuple[int, ...], Prompt] = {}
+        # These three are ordered sets, earliest first.
+        self.waiting: OrderedDict[Response, None] = OrderedDict()
+        self.running: dict[Response, None] = {}
+        self.idle: OrderedDict[Span, None] = OrderedDict()
+        """Spans whose pages no running response reads."""
         self.preemptions = 0
 
-    def step(self) -> list[tuple[Stream, Segment]]:
-        """What the next forward computes. Empty when everything is done."""
-        self.running = [stream for stream in self.running if not stream.done]
-        responses = sum(stream.prompt is not None for stream in self.running)
-        work: list[tuple[Stream, Segment]] = []
-        budget, index, preemptions = self.most_tokens, 0, self.preemptions
-        while budget:
-            if index == len(self.running):
-                full = self.preemptions > preemptions or responses >= self.most_responses
-                if full or not self._admit(responses):
-                    break
-                responses += self.running[-1].prompt is not None
-            stream = self.running[index]
-            if not self._reserve(stream):
-                break
-            index += 1
-            if count := min(budget, len(stream.tokens) - stream.cached):
-                work.append((stream, self._advance(stream, count)))
-                budget -= count
-        return work
+    def add(self, prompt_ids: list[int]) -> Response:
+        """Queue a new response."""
+        key = tuple(prompt_ids)
+        if key not in self.prompts:
+            self.prompts[key] = Prompt(list(prompt_ids))
+        prompt = self.prompts[key]
+        # If the whole prompt is cached, its last token must run again to predict the newcomer's first.
+        prompt.num_cached = min(prompt.num_cached, len(prompt_ids) - 1)
+        response = Response([], prompt=prompt)
+        prompt.num_responses += 1
+        prompt.unstarted[response] = None
+        self.waiting[response] = None
+        return response
 
-    def finish(self, stream: Stream) -> None:
-        stream.done = True
-        self._release(stream)
-        if stream.prompt:
-            stream.prompt.unfinished -= 1
-            if not stream.prompt.unfinished:
-                self.finish(stream.prompt)
+    def pause(self, response: Response) -> None:
+        """Stop scheduling a response. It keeps its pages until others need them."""
+        self.waiting.pop(response, None)
+        if response not in self.running:
+            return
+        del self.running[response]
+        self.idle[response] = None
+        response.prompt.num_running -= 1
+        if response.prompt.num_running == 0:
+            self.idle[response.prompt] = None
 
-    def _admit(self, responses: int) -> bool:
-        while self.waiting and self.waiting[0].done:
-            self.waiting.popleft()
-        if not self.waiting:
+    def resume(self, response: Response) -> None:
+        """Queue a paused response at the front, so that those which wait do not take its pages first."""
+        self.waiting[response] = None
+        self.waiting.move_to_end(response, last=False)
+
+    def remove(self, response: Response) -> None:
+        """Forget a response and free its pages. Its prompt goes with the last response to it."""
+        self.pause(response)
+        self._evict(response)
+        prompt = response.prompt
+        prompt.unstarted.pop(response, None)
+        prompt.num_responses -= 1
+        if prompt.num_responses == 0:
+            self._evict(prompt)
+            del self.prompts[tuple(prompt.tokens)]
+
+    def schedule(self) -> Batch:
+        """The next forward. It is empty only if no response is waiting or running."""
+        batch = Batch()
+        preemptions_before = self.preemptions
+        for response in list(self.running):
+            if batch.num_tokens < self.max_tokens and self._reserve(response):
+                self._extend(batch, response)
+        if self.preemptions > preemptions_before:
+            return batch
+        while batch.num_tokens < self.max_tokens and self._has_room_for_next():
+            response = self._admit_next()
+            self._reserve(response)
+            self._extend(batch, response)
+        return batch
+
+    def _has_room_for_next(self) -> bool:
+        if not self.waiting or len(self.running) >= self.max_responses:
             return False
+        response = next(iter(self.waiting))
+        own_spans = (response.prompt, response)
         # Leave each running response a page to grow into, or the newcomer would soon be preempted.
-        if len(self.free) < pages_for(len(self.waiting[0].tokens)) + responses:
-            return False
-        self.running.append(self.waiting.popleft())
-        return True
+        needed = response.prompt.missing_pages + response.missing_pages + len(self.running)
+        if needed <= len(self.free_pages):
+            return True
+        idle_pages = sum(len(span.pages) for span in self.idle if span not in own_spans)
+        return needed <= len(self.free_pages) + idle_pages
 
-    def _reserve(self, stream: Stream) -> bool:
-        """Give the stream pages for all its tokens. False if it was itself the one to be preempted."""
-        while len(stream.pages) < pages_for(len(stream.tokens)):
-            if self.free:
-                stream.pages.append(self.free.pop())
-                continue
-            latest = self.running.pop()
-            self._release(latest)
-            self.waiting.appendleft(latest)
-            self.preemptions += 1
-            if latest is stream:
-                return False
-        return True
+    def _admit_next(self) -> Response:
+        response, _ = self.waiting.popitem(last=False)
+        self.running[response] = None
+        response.prompt.num_running += 1
+        self.idle.pop(response, None)
+        self.idle.pop(response.prompt, None)
+        return response
 
-    def _release(self, stream: Stream) -> None:
-        self.free += stream.pages
-        stream.pages, stream.cached = [], 0
+    def _reserve(self, response: Response) -> bool:
+        """Get pages for all of a response and its prompt. False if the response is preempted, or just was."""
+        for span in (response.prompt, response):
+            while span.missing_pages and response in self.running:
+                if self.free_pages:
+                    span.pages.append(self.free_pages.pop())
+                elif self.idle:
+                    self._evict(next(iter(self.idle)))
+                else:
+                    self._preempt_latest()
+        return response in self.running
 
-    @staticmethod
-    def _advance(stream: Stream, count: int) -> Segment:
-        start, prompt = stream.cached, stream.prompt
-        stream.cached += count
-        tokens = stream.tokens[start : stream.cached]
-        if prompt is None:
-            return Segment(tokens, start, len(stream.tokens), stream.pages)
-        return Segment(tokens, len(prompt.tokens) + start, len(prompt.tokens), prompt.pages + stream.pages)
+    def _preempt_latest(self) -> None:
+        latest = next(reversed(self.running))
+        self.pause(latest)
+        self.resume(latest)
+        self.preemptions += 1
+
+    def _evict(self, span: Span) -> None:
+        self.idle.pop(span, None)
+        self.free_pages += span.pages
+        span.pages = []
+        span.num_cached = 0
+
+    def _extend(self, batch: Batch, response: Response) -> None:
+        """Add what is not cached of the prompt and then of the response, as far as the batch has room."""
+        prompt = response.prompt
+        prompt_length = len(prompt.tokens)
+        if prompt.num_cached < prompt_length:
+            start = prompt.num_cached
+            tokens = self._take(batch, prompt)
+            batch.segments.append(Segment(tokens, start, prompt_length, prompt.pages))
+            if prompt.num_cached == prompt_length:
+                batch.rows.update(dict.fromkeys(prompt.unstarted, batch.num_tokens - 1))
+                prompt.unstarted.clear()
+
+        start = prompt_length + response.num_cached
+        if tokens := self._take(batch, response):
+            batch.segments.append(Segment(tokens, start, prompt_length, prompt.pages + response.pages))
+            if response.num_cached == len(response.tokens):
+                batch.rows[response] = batch.num_tokens - 1
+
+    def _take(self, batch: Batch, span: Span) -> list[int]:
+        """The span's next uncached tokens that fit in the batch. They now count as cached."""
+        room = self.max_tokens - batch.num_tokens
+        tokens = span.tokens[span.num_cached : span.num_cached + room]
+        span.num_cached += len(tokens)
+        batch.num_tokens += len(tokens)
+        return tokens

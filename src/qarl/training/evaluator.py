@@ -6,9 +6,9 @@ from qarl.distributed.ranks import Ranks
 from qarl.evaluate.grading import Encoded, evaluate
 from qarl.rewards.rewarder import Rewarder
 from qarl.run.logs import Row
-from qarl.sample.engine import Engine
 from qarl.sample.sampling import Sampling
 from qarl.training.clock import Clock
+from qarl.training.samplers import BuiltinSampler
 from qarl.training.settings import TrainSettings
 
 _EXAMPLES = 32
@@ -16,7 +16,12 @@ _EXAMPLES = 32
 
 class Evaluator:
     def __init__(
-        self, engine: Engine, rewarder: Rewarder, sets: dict[str, Encoded], settings: TrainSettings, ranks: Ranks
+        self,
+        engine: BuiltinSampler,
+        rewarder: Rewarder,
+        sets: dict[str, Encoded],
+        settings: TrainSettings,
+        ranks: Ranks,
     ) -> None:
         self.sets, self._ranks = sets, ranks
         self.examples: dict[str, list[Row]] = {}
@@ -43,7 +48,7 @@ class Evaluator:
         examples: list[Row] = []
         for name, problems in self.sets.items():
             with clock.timing("eval"):
-                result = evaluate(self._engine, self._rewarder, problems, self._sampling, self._ranks)
+                result = evaluate(self._engine.generate, self._rewarder, problems, self._sampling, self._ranks)
             metrics |= {f"eval/{name}/accuracy": result.summary.accuracy, f"eval/{name}/reward": result.reward}
             shown = problems[: _EXAMPLES - len(examples)]
             examples += [

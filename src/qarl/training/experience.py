@@ -89,7 +89,7 @@ class Collector:
             settings, samples=settings.samples_per_prompt, step=step, first_prompt=first + share.start
         )
         finished, pending = {}, {}
-        for index, rollouts in self.sampler.stream(prompts, sampling, version=step - 1):
+        for index, rollouts in self.sampler.stream(prompts, sampling):
             finished[index] = rollouts
             if not self.rewarder.wants_whole_batch:
                 pending[index] = self._submit([problems[index]], [rollouts], step)

@@ -2,7 +2,8 @@
 
 import importlib.util
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 
 import torch
 
@@ -16,14 +17,36 @@ from qarl.integrations.vllm.updater import Updater
 from qarl.model.folder import ModelFolder
 from qarl.model.packing import response_logprobs
 from qarl.model.transformer import Transformer
+from qarl.records import Rollout
 from qarl.run.files import PARTIAL
-from qarl.sample.engine import Engine
+from qarl.sample.generate import generate, stream
 from qarl.sample.sampler import Sampler
+from qarl.sample.sampling import Sampling
 from qarl.settings import user_path
 from qarl.training.settings import TrainSettings
 
 
-def make_sampler(settings: TrainSettings, folder: ModelFolder, engine: Engine, ranks: Ranks) -> Sampler:
+@dataclass
+class BuiltinSampler:
+    model: Transformer
+    folder: ModelFolder
+    settings: TrainSettings
+    exact = True
+
+    def generate(self, prompts: list[list[int]], sampling: Sampling) -> list[Rollout]:
+        return generate(self.model, self.folder, self.settings, prompts, sampling)
+
+    def stream(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, list[Rollout]]]:
+        return stream(self.model, self.folder, self.settings, prompts, sampling)
+
+    def load(self, version: int) -> None:
+        """It runs the model itself, so there is nothing to send."""
+
+    def close(self) -> None:
+        """It holds nothing between calls."""
+
+
+def make_sampler(settings: TrainSettings, folder: ModelFolder, engine: BuiltinSampler, ranks: Ranks) -> Sampler:
     if settings.sampler == "builtin":
         return engine
     if "w4a8" in (settings.scheme, settings.head_scheme):

@@ -18,12 +18,11 @@ from qarl.model.saving import save_model
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.rewards.rewarder import Rewarder
-from qarl.sample.engine import Engine
 from qarl.sample.sampling import Sampling
 from qarl.training.advice import divergence
 from qarl.training.experience import Collector
 from qarl.training.memory import check_memory
-from qarl.training.samplers import make_sampler
+from qarl.training.samplers import BuiltinSampler, make_sampler
 from qarl.training.settings import TrainSettings
 
 
@@ -55,7 +54,7 @@ class Trainer:
         reference = Transformer(Weights.quantize(config, learner_plan, kernels, folder)) if settings.kl_coef else None
         objective = make_objective(settings)
         optimizer = Optimizer(self.masters.parameters, self.masters.matrices, settings, kernels.gradients.dtype, ranks)
-        self.engine = Engine.of(self.sampled, folder, settings)
+        self.engine = BuiltinSampler(self.sampled, folder, settings)
         self.sampler = make_sampler(settings, folder, self.engine, ranks)
         self.learner = Learner(
             model,

@@ -16,61 +16,64 @@ def sample(
     server: Server, folder: ModelFolder, prompt: list[int], index: int, sampling: Sampling, label: str, version: int = 0
 ) -> list[Rollout]:
     """`index` is the prompt's place in its call. Every token must come from the weights that have `label`."""
-    ends = frozenset() if sampling.ignore_eos else folder.end_tokens
-    special = {folder.special_tokens[stop] for stop in sampling.stop if stop in folder.special_tokens}
-    parameters = {
+    detokenizer = Detokenizer(folder)
+    parameters = _sampling_params(sampling, index, detokenizer.stop_tokens(sampling))
+    answer = server.post("/inference/v1/generate", token_ids=prompt, sampling_params=parameters)
+
+    def to_rollout(choice: Any) -> Rollout:
+        _check(choice, label)
+        token_ids = choice["token_ids"]
+        logprobs = [token["logprob"] for token in choice["logprobs"]["content"]]
+        return Rollout(
+            prompt_ids=prompt,
+            token_ids=token_ids,
+            logprobs=torch.tensor(logprobs, dtype=torch.float32),
+            text=detokenizer.text(token_ids, sampling),
+            finished=choice["finish_reason"] == "stop",
+            version=version,
+            entropy=math.nan,
+            temperature=sampling.temperature,
+            max_new_tokens=sampling.max_new_tokens,
+            raw_text=detokenizer.raw_text(token_ids, sampling),
+            prompt_text=detokenizer.prompt_text(prompt),
+        )
+
+    try:
+        choices = {choice["index"]: choice for choice in answer["choices"]}
+        return [to_rollout(choices[number]) for number in range(sampling.samples)]
+    except (LookupError, TypeError):
+        raise ServerError("its answer lacks a response, token ids, log-probs or the version of its weights") from None
+
+
+def _sampling_params(sampling: Sampling, prompt_index: int, stop_tokens: set[int]) -> dict[str, Any]:
+    return {
         "n": sampling.samples,
         "max_tokens": sampling.max_new_tokens,
         "temperature": sampling.temperature,
         "top_k": sampling.top_k,
         "top_p": sampling.top_p,
         # vLLM adds a sample's number to this.
-        "seed": int(sampling.stream(index, 0).integers(2**62)),
+        "seed": int(sampling.rng(prompt_index, 0).integers(2**62)),
+        # The log-prob of the sampled token, and of no other.
         "logprobs": 0,
-        # Which tokens end a response is for our copy of the model to say.
+        # Our copy of the model says which tokens end a response, and not the server's.
         "ignore_eos": True,
-        "stop_token_ids": sorted(ends | special),
+        "stop_token_ids": sorted(stop_tokens),
         "stop": sampling.stop,
         "detokenize": bool(sampling.stop),
     }
 
-    detokenizer = Detokenizer(folder)
-    prompt_text = detokenizer.prompt_text(prompt)
-
-    def rollout(choice: Any) -> Rollout:
-        _check(choice, label)
-        tokens = choice["token_ids"]
-        logprobs = torch.tensor([each["logprob"] for each in choice["logprobs"]["content"]], dtype=torch.float32)
-        text = sampling.text_of(tokens, folder.decode, ends)
-        return Rollout(
-            prompt,
-            tokens,
-            logprobs,
-            text,
-            choice["finish_reason"] == "stop",
-            version,
-            entropy=math.nan,
-            temperature=sampling.temperature,
-            max_new_tokens=sampling.max_new_tokens,
-            raw_text=detokenizer.raw_text(tokens, sampling),
-            prompt_text=prompt_text,
-        )
-
-    answer = server.post("/inference/v1/generate", token_ids=prompt, sampling_params=parameters)
-    try:
-        choices = {choice["index"]: choice for choice in answer["choices"]}
-        return [rollout(choices[number]) for number in range(sampling.samples)]
-    except (LookupError, TypeError):
-        raise ServerError("its answer lacks a response, token ids, log-probs or the version of its weights") from None
-
 
 def _check(choice: Any, label: str) -> None:
-    if (reason := choice["finish_reason"]) not in ("stop", "length"):
+    reason = choice["finish_reason"]
+    if reason not in ("stop", "length"):
         raise ServerError(f"it broke off a response ({reason!s:.40})")
-    if (labels := [span["version"] for span in choice["weight_versions"]]) != [label]:
+    labels = [span["version"] for span in choice["weight_versions"]]
+    if labels != [label]:
         raise ServerError(
             f"a response comes from the weights {labels!s:.100} and not from {label!r}, so it has been restarted or "
             "another run is using it"
         )
-    if choice["token_ids"] != [each["token_id"] for each in choice["logprobs"]["content"]]:
+    scored_ids = [token["token_id"] for token in choice["logprobs"]["content"]]
+    if scored_ids != choice["token_ids"]:
         raise ServerError("its log-probs are not those of its tokens")

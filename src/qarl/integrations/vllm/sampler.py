@@ -25,48 +25,64 @@ class VllmSampler:
     def __init__(
         self, server: Server, updater: Updater | None, folder: ModelFolder, positions: int, batch: int, ranks: Ranks
     ) -> None:
-        """Only the first rank has an `updater`. Each keeps up to `batch` responses on the server at once."""
-        self.server, self.updater, self.folder, self.ranks = server, updater, folder, ranks
-        self.positions, self.batch = positions, batch
+        """`positions` is the server's longest sequence, and each rank keeps up to `batch` responses there at once.
+
+        Only the first rank has an `updater`.
+        """
+        self.server = server
+        self.updater = updater
+        self.folder = folder
+        self.positions = positions
+        self.batch = batch
+        self.ranks = ranks
         self.name = ranks.on_first(lambda: f"qarl-{secrets.token_hex(4)}")
+        self.version = 0
         self.failure: str | None = None
 
-    def load(self, version: int) -> None:
-        """After the first, a failure waits for the next `stream`, so that the step before it can still be saved."""
-        self.failure = self.ranks.on_first(lambda: self.updater.update(self._label(version)) if self.updater else None)
+    @property
+    def label(self) -> str:
+        """What the server calls the weights that were loaded last."""
+        return f"{self.name}-{self.version}"
 
-    def stream(
-        self, prompts: list[list[int]], sampling: Sampling, version: int = 0
-    ) -> Iterator[tuple[int, list[Rollout]]]:
-        """Its end is collective: if the server fails one rank, all raise `StepFailed`."""
+    def load(self, version: int) -> None:
+        """Send the current weights. Rollouts have this `version` from now on.
+
+        After the first load, a failure is raised by the next `stream`, so that the step before it can still be saved.
+        """
+        self.version = version
+        self.failure = self.ranks.on_first(self._update)
+
+    def stream(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, list[Rollout]]]:
+        """Every rank must run this to its end: if the server fails one rank, all raise `StepFailed`."""
         failure = self.failure
-        try:
-            if prompts and not failure:
-                yield from self._groups(prompts, sampling, version)
-        except ServerError as error:
-            failure = str(error)
-        if cause := next(filter(None, self.ranks.gather(failure)), None):
-            remedy = "See its log, mend it, and run this command again to resume."
-            raise StepFailed(f"the vLLM server at {self.server.url} failed: {cause}. {remedy}")
+        if prompts and not failure:
+            try:
+                yield from self._groups(prompts, sampling)
+            except ServerError as error:
+                failure = str(error)
+        for cause in self.ranks.gather(failure):
+            if cause:
+                remedy = "See its log, mend it, and run this command again to resume."
+                raise StepFailed(f"the vLLM server at {self.server.url} failed: {cause}. {remedy}")
 
     def close(self) -> None:
         if self.updater:
             self.updater.transfer.close()
 
-    def _groups(
-        self, prompts: list[list[int]], sampling: Sampling, version: int
-    ) -> Iterator[tuple[int, list[Rollout]]]:
-        if (needed := max(map(len, prompts)) + sampling.max_new_tokens) > self.positions:
-            raise ServerError(f"a prompt and its response may take {needed} tokens, above its --max-model-len")
+    def _update(self) -> str | None:
+        assert self.updater is not None
+        return self.updater.update(self.label)
 
-        def group(index: int) -> tuple[int, list[Rollout]]:
-            return index, sample(
-                self.server, self.folder, prompts[index], index, sampling, self._label(version), version
-            )
+    def _groups(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, list[Rollout]]]:
+        longest = max(map(len, prompts)) + sampling.max_new_tokens
+        if longest > self.positions:
+            raise ServerError(f"a prompt and its response may take {longest} tokens, above its --max-model-len")
 
+        def sample_group(index: int) -> tuple[int, list[Rollout]]:
+            rollouts = sample(self.server, self.folder, prompts[index], index, sampling, self.label, self.version)
+            return index, rollouts
+
+        groups_at_once = min(len(prompts), math.ceil(self.batch / sampling.samples))
         # This pool's threads do not hold up an exit, as those of `concurrent.futures` would.
-        with ThreadPool(min(len(prompts), math.ceil(self.batch / sampling.samples))) as pool:
-            yield from pool.imap_unordered(group, range(len(prompts)))
-
-    def _label(self, version: int) -> str:
-        return f"{self.name}-{version}"
+        with ThreadPool(groups_at_once) as pool:
+            yield from pool.imap_unordered(sample_group, range(len(prompts)))

@@ -1,0 +1,121 @@
+"""The engine's tensors: the KV cache, one forward over it, and the drawing of tokens."""
+
+from itertools import groupby
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from qarl.errors import QarlError
+from qarl.kernels.batch import TokenBatch
+from qarl.kernels.protocol import Scores
+from qarl.model.transformer import Transformer
+from qarl.records import Segment
+from qarl.sample.replay import ReplayedDecoder
+from qarl.sample.sampling import Sampling, draw
+from qarl.sample.settings import HOST_CACHE_GIB, EngineSettings
+
+# The cache's share of a device's free memory. The rest is for activations, logits and CUDA graphs.
+_CACHE_SHARE = 0.8
+
+
+class Draw(NamedTuple):
+    """A token to be drawn: from which row of the forward, with which random number, and how."""
+
+    row: int
+    uniform: float
+    sampling: Sampling
+
+
+class Token(NamedTuple):
+    id: int
+    logprob: float
+    entropy: float
+
+
+class ModelRunner:
+    def __init__(self, model: Transformer, settings: EngineSettings, max_pages: int | None) -> None:
+        """The cache has as many pages as the settings allow, and at most `max_pages`."""
+        self._model = model
+        self._max_logit_rows = settings.rollout_batch
+        self._page_bytes = model.new_cache(1).nbytes * len(model.layers)
+        allowed_pages = int(_cache_bytes(model, settings) / self._page_bytes)
+        self.num_pages = allowed_pages if max_pages is None else min(allowed_pages, max_pages)
+
+        self._replays = settings.cuda_graphs and model.kernels.recorder() is not None
+        spare_pages = 1 if self._replays else 0
+        self._caches = [model.new_cache(self.num_pages + spare_pages) for _ in model.layers]
+        self._table_width = 1
+        self._decoder: ReplayedDecoder | None = None
+
+    def make_room(self, pages: int) -> None:
+        """Get ready for a sequence that may grow to `pages` pages, or refuse it if the cache is too small."""
+        if pages > self.num_pages:
+            gib = pages * self._page_bytes / 2**30
+            raise QarlError(
+                f"one response needs {gib:.3g} GiB of cache. Raise --kv-cache-gib or lower --max-new-tokens."
+            )
+        # A recording's page tables have a fixed width. It doubles, so that steps are seldom recorded again.
+        while self._table_width < pages:
+            self._table_width *= 2
+            self._decoder = None
+
+    @torch.inference_mode()
+    def run(self, segments: list[Segment], draws: list[Draw]) -> list[Token]:
+        """One forward, and a token for each of `draws`. Neighbours with one distribution are drawn together."""
+        if self._replays and _is_uniform_decode(segments, draws):
+            decoder = self._decoder_for(draws[0].sampling)
+            return _as_tokens(decoder.step(segments, [each.uniform for each in draws]))
+
+        device = self._model.kernels.device
+        rows = torch.tensor([each.row for each in draws], dtype=torch.int64, device=device)
+        hidden = self._model.forward(TokenBatch.of(segments, device), self._caches, rows)
+        tokens = []
+        # One prompt's row can start any number of responses, and a row of logits is large.
+        for start in range(0, len(draws), self._max_logit_rows):
+            chunk = slice(start, start + self._max_logit_rows)
+            tokens += self._draw(self._model.logits(hidden[chunk]), draws[chunk])
+        return tokens
+
+    def _draw(self, logits: Tensor, draws: list[Draw]) -> list[Token]:
+        tokens: list[Token] = []
+        for _, members in groupby(draws, key=lambda each: each.sampling.distribution):
+            group = list(members)
+            group_logits = logits[len(tokens) : len(tokens) + len(group)]
+            uniforms = torch.tensor([each.uniform for each in group], dtype=torch.float64, device=logits.device)
+            tokens += _as_tokens(draw(self._model, group_logits, uniforms, group[0].sampling))
+        return tokens
+
+    def _decoder_for(self, sampling: Sampling) -> ReplayedDecoder:
+        """A recording has its temperature, top-k and top-p built in. Only those of the latest settings are kept."""
+        if self._decoder is None or self._decoder.sampling.distribution != sampling.distribution:
+            record = self._model.kernels.recorder()
+            assert record is not None
+            self._decoder = ReplayedDecoder(
+                self._model, self._caches, sampling, record, spare_page=self.num_pages, table_width=self._table_width
+            )
+        return self._decoder
+
+
+def _cache_bytes(model: Transformer, settings: EngineSettings) -> float:
+    if settings.kv_cache_gib is not None:
+        return settings.kv_cache_gib * 2**30
+    free_bytes = model.kernels.free_memory()
+    if free_bytes is None:
+        return HOST_CACHE_GIB * 2**30
+    return _CACHE_SHARE * free_bytes
+
+
+def _is_uniform_decode(segments: list[Segment], draws: list[Draw]) -> bool:
+    """Whether every segment is one token that draws one, all with the same distribution."""
+    if len(draws) != len(segments):
+        return False
+    distribution = draws[0].sampling.distribution
+    for row, (segment, each) in enumerate(zip(segments, draws, strict=True)):
+        if len(segment.tokens) != 1 or each.row != row or each.sampling.distribution != distribution:
+            return False
+    return True
+
+
+def _as_tokens(scores: Scores) -> list[Token]:
+    return list(map(Token, scores.tokens.tolist(), scores.logprobs.tolist(), scores.entropy.tolist()))
