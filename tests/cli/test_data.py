@@ -16,7 +16,9 @@ def test_a_missing_answer_column_exits_2_unless_none_is_needed(tmp_path, capsys)
     path = tmp_path / "set.csv"
     path.write_text("id,text,label\n1,One?,1\n")
     assert main(["data", str(path)]) == 2
-    assert "has no answer column (it has: id, text, label). Name one with --answer-column." in capsys.readouterr().err
+    error = capsys.readouterr().err
+    assert "has no answer column (it has: id, text, label). Name one with --answer-column." in error
+    assert "--no-answer" in error
     assert main(["data", str(path), "--no-answer"]) == 0
 
 

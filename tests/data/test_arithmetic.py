@@ -1,6 +1,7 @@
 import re
 
-from qarl.data.loading import DataSettings, load_evaluation, load_training
+from qarl.data.loading import load_evaluation, load_training
+from qarl.data.settings import DataSettings
 
 SETTINGS = DataSettings(data="arithmetic", eval_data="arithmetic")
 

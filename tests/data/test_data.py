@@ -6,8 +6,9 @@ from decimal import Decimal
 import numpy as np
 import pytest
 
-from qarl.data.loading import DataSettings, load_evaluation, load_training, save_sources
+from qarl.data.loading import load_evaluation, load_training, save_sources
 from qarl.data.overlap import warn_of_overlap
+from qarl.data.settings import DataSettings
 from qarl.errors import QarlError
 
 ROWS = [
@@ -125,13 +126,23 @@ def test_datasets_objects_and_folders_give_the_same_problems_as_rows(datasets, t
         assert train(source).problems == train(ROWS).problems
         assert [len(each) for each in load_evaluation(DataSettings(eval_data=source)).values()] == [1]
     assert len(train(f"{tmp_path}/saved:test")) == len(train(f"{tmp_path}/files::train[:1]")) == 1
+    for folder in ("saved", "files"):
+        assert train(f"{tmp_path}/{folder}:train[1:]").problems == train(ROWS[1:]).problems
     with pytest.raises(QarlError, match=r"no dev split \(it has: train, test\)"):
         train(f"{tmp_path}/saved:dev")
 
 
 @pytest.mark.parametrize(
     ("qualifier", "config", "split"),
-    [("", None, None), (":main", "main", None), (":test", None, "test"), (":main:train[:9]", "main", "train[:9]")],
+    [
+        ("", None, None),
+        (":main", "main", None),
+        (":test", None, "test"),
+        (":main:train[:9]", "main", "train[:9]"),
+        (":train[:100]", None, "train[:100]"),
+        (":hard[10%:20%]", None, "hard[10%:20%]"),
+        (":train+test[:5]", None, "train+test[:5]"),
+    ],
 )
 def test_a_hub_name_passes_its_config_and_split_to_datasets(datasets, monkeypatch, qualifier, config, split):
     def load_dataset(*arguments, **keywords):

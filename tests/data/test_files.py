@@ -14,9 +14,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from qarl.data.loading import DataSettings, load_training
-from qarl.data.readers import excel_rows, files
+from qarl.data.loading import load_training
+from qarl.data.readers import data_file
 from qarl.data.rows import MAX_COLUMNS, MAX_DEPTH, MAX_ROW_CHARACTERS
+from qarl.data.settings import DataSettings
 from qarl.errors import QarlError
 
 PAIRS = [("Pad 25, please; thanks", "025"), ('Halve "one"\nat the café', "1/2"), ("Not available?", "NA")]
@@ -82,6 +83,12 @@ SAVED = {
     **{f"{name}.csv": delimited().encode(name) for name in ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252")},
     "semicolons.csv": delimited(delimiter=";"),
     "declared.csv": "sep=^\n" + delimited(delimiter="^"),
+    "comma in a name.csv": delimited([["Question (short, exact)", "answer"], *PAIRS], delimiter=";"),
+    "padded.csv": delimited().replace("question,", "question,   ").replace(",NA", ",   NA"),
+    "no header.tsv": delimited(PAIRS, delimiter="\t"),
+    "no header.csv": delimited([(number, *pair) for number, pair in enumerate(PAIRS)]),
+    "no header.xlsx": workbook(Sheet=PAIRS),
+    "commas between rows.jsonl": LINES.replace("}\n", "},\n"),
     "tabs.txt": delimited(delimiter="\t"),
     "old mac.tsv": delimited(delimiter="\t").replace("\r\n", "\r"),
     "header styling.csv": delimited([[" Question Text ", "FINAL ANSWER (exact)"], *PAIRS]),
@@ -115,6 +122,8 @@ BROKEN = {
     "unquoted.csv": ('question,answer\n"two\nlines",1\nAdd 1, 2,3\n', "line 4: .*3 cells"),
     "unclosed.csv": ('question,answer\nfine,1\n"open,2\nnext,3\n', "line 3: .*not closed"),
     "twice.csv": ("question,answer,answer\nq,1,2\n", "two columns are named answer"),
+    "late header.csv": ("a note\n" * 60 + delimited(delimiter=";"), "line 61 .*limit is the first 50 rows"),
+    "late header.xlsx": (workbook(Sheet=[["a note"]] * 60 + GRID), "row 61 .*limit is the first 50 rows"),
     "empty.csv": ("", "no rows"),
     "header only.csv": ("question,answer\n", "no rows"),
     "cut.jsonl.gz": (gzip.compress(LINES.encode())[:-9], "damaged gzip"),
@@ -150,8 +159,7 @@ def test_a_row_just_within_the_limits_is_read(read):
 
 @pytest.mark.parametrize("name", ["big.jsonl", "big.jsonl.gz", "big.xlsx"])
 def test_the_file_limit_counts_unpacked_bytes(read, monkeypatch, name):
-    monkeypatch.setattr(files, "MAX_FILE_BYTES", 20_000)
-    monkeypatch.setattr(excel_rows, "MAX_FILE_BYTES", 20_000)
+    monkeypatch.setattr(data_file, "MAX_FILE_BYTES", 20_000)
     lines = LINES.encode() * 200
     content = {"big.jsonl": lines, "big.jsonl.gz": gzip.compress(lines), "big.xlsx": workbook(Sheet=GRID * 100)}
     with pytest.raises(QarlError, match="limit"):
@@ -187,13 +195,55 @@ def test_tabs_without_quoting_keep_their_quotation_marks(read):
     ("name", "content", "warning"),
     [
         ("a.csv", "question;answer\nHalve 1;0,5\n", "line 2: the answer 0,5 is kept as written"),
+        ("a.csv", 'question,answer\nHalve 2400,"1,200"\nHalve 1,"0,5"\n', "line 3: the answer 0,5 is kept"),
+        ("a.xlsx", workbook(Sheet=[GRID[0], ["Halve 1", "0,5"]]), "row 2: the answer 0,5 is kept"),
+        ("a.xlsx", workbook({"B2": "0.00"}, Sheet=[GRID[0], ["q?", 10 / 3]]), "row 2: the cell shows 3.33,"),
+        ("a.xlsx", workbook({"B2": "#,##0"}, Sheet=[GRID[0], ["q?", 2.7]]), "row 2: the cell shows 3,"),
+        ("a.xlsx", workbook({"B2": "0.0%"}, Sheet=[GRID[0], ["q?", 1 / 3]]), "row 2: the cell shows 33.3%,"),
         ("a.csv", "id,question,answer,level\nHalve 2,1,3\n", "line 2 has fewer cells"),
         ("a.jsonl", GOOD + r'{"question": "\frac12?", "answer": 1}', "line 2: LaTeX has lost a backslash"),
     ],
+    ids=lambda value: "workbook" if isinstance(value, bytes) else None,
 )
 def test_a_doubtful_row_is_pointed_out(read, caplog, name, content, warning):
     read(name, content)
     assert warning in caplog.text
+
+
+def test_a_format_that_hides_no_digit_gets_no_warning(read, caplog):
+    read("a.xlsx", workbook({"B2": "0.00", "B3": "0%"}, Sheet=[GRID[0], ["q?", 2.5], ["r?", 0.07], ["s?", 1 / 3]]))
+    assert not caplog.messages
+
+
+@pytest.mark.parametrize(
+    ("cell", "cause"),
+    [
+        *((error, "formula") for error in ("#N/A", "#DIV/0!", "#NAME?", "#WERT!", "Err:502")),
+        *((date, "a date") for date in ("02-Jan", "4-Mar", "Jan-32", "02. Mai")),
+        *((hashes, "too narrow") for hashes in ("###", "########")),
+    ],
+)
+def test_an_answer_that_a_spreadsheet_spoiled_is_skipped_and_its_cause_named(read, caplog, cell, cause):
+    assert read("a.csv", delimited([*GRID, ["Halve 1", cell]])) == PAIRS
+    assert f"line 6: the answer {cell} is" in caplog.text
+    assert cause in caplog.text
+
+
+def test_code_keeps_its_indentation_but_a_space_after_a_comma_is_style(read):
+    text = 'id,question,answer\n1,    return x,1\n2, Why?,2\n3,  "Add 1, 2",3\n'
+    assert read("a.csv", text) == [("    return x", "1"), ("Why?", "2"), ("Add 1, 2", "3")]
+
+
+def test_a_table_inside_a_problem_is_not_taken_for_the_header(read):
+    question = "Go on:\n| Input | Output |\n| 1 | 2 |"
+    assert read("a.csv", delimited([["prompt", "label"], [question, 3]], delimiter=";")) == [(question, "3")]
+
+
+def test_columns_without_a_header_are_named_by_number(read):
+    text = "What is 2 + 3?\tAdd them to get five.\t5\n"
+    with pytest.raises(QarlError, match="it has: column 1, column 2, column 3"):
+        read("a.tsv", text)
+    assert read("a.tsv", text, prompt_column="column 1", answer_column="column 3") == [("What is 2 + 3?", "5")]
 
 
 CELL = st.text(st.characters(codec="utf-8", exclude_characters="\r\0"), max_size=20).map(lambda text: f"<{text}>")

@@ -5,7 +5,8 @@ import logging
 
 import pytest
 
-from qarl.data.loading import DataSettings, load_training
+from qarl.data.loading import load_training
+from qarl.data.settings import DataSettings
 from qarl.errors import QarlError
 
 USER = {"role": "user", "content": "Q?"}

@@ -5,8 +5,9 @@ import json
 import pyarrow.parquet
 import pytest
 
-from qarl.data.loading import DataSettings, load_evaluation, load_training
+from qarl.data.loading import load_evaluation, load_training
 from qarl.data.overlap import warn_of_overlap
+from qarl.data.settings import DataSettings
 
 
 def squeezed(text):
@@ -39,7 +40,9 @@ def test_a_public_set_has_its_whole_problems_and_right_answers(public_data, name
     columns, is_right = SETS[name]
     text = (public_data / name).read_text(encoding="utf-8")
     rows = json.loads(text) if name.endswith(".json") else [json.loads(line) for line in text.strip().split("\n")]
-    for row, problem in zip(rows, load_training(DataSettings(data=public_data / name)), strict=True):
+    problems = load_training(DataSettings(data=public_data / name))
+    assert problems.new_readings == []
+    for row, problem in zip(rows, problems, strict=True):
         assert all(row[column].strip() in problem.prompt for column in columns)
         assert is_right(row, problem.answer)
         assert problem.columns == row

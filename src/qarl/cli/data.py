@@ -5,7 +5,8 @@ import json
 
 from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import show
-from qarl.data.loading import DataSettings, load_training
+from qarl.data.loading import load_training
+from qarl.data.settings import DataSettings
 from qarl.records import Problem
 
 SHOWN_PROBLEMS = 3

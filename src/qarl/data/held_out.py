@@ -1,6 +1,7 @@
 """`--eval-data held-out`: evaluating on a part of `--data` that training never sees."""
 
 import hashlib
+import math
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -10,6 +11,7 @@ from qarl.errors import QarlError
 from qarl.records import Problem
 
 HELD_OUT = "held-out"
+# One question in five is held out, and at most 200.
 ONE_IN = 5
 MOST = 200
 
@@ -25,13 +27,15 @@ def split(problems: Sequence[Problem]) -> tuple[list[Problem], list[Problem]]:
 
     A hash of the question decides, so neither the seed nor the order of the rows does.
     """
-    distinct: dict[bytes, Problem] = {}
+    by_hash: dict[bytes, Problem] = {}
     for problem in problems:
-        distinct.setdefault(hashlib.sha256(words_of(problem).encode(errors="surrogatepass")).digest(), problem)
-    if len(distinct) < 2:
+        question = words_of(problem).encode(errors="surrogatepass")
+        by_hash.setdefault(hashlib.sha256(question).digest(), problem)
+    if len(by_hash) < 2:
         raise QarlError(
             f"--data has only one question, so none can be {HELD_OUT}. Add more, or give --eval-data files."
         )
-    chosen = sorted(distinct)[: min(MOST, -(-len(distinct) // ONE_IN))]
-    held_out = [distinct.pop(key) for key in chosen]
-    return list(distinct.values()), held_out
+    num_held_out = min(MOST, math.ceil(len(by_hash) / ONE_IN))
+    lowest_hashes = sorted(by_hash)[:num_held_out]
+    held_out = [by_hash.pop(digest) for digest in lowest_hashes]
+    return list(by_hash.values()), held_out

@@ -14,42 +14,54 @@ def read_prompt(place: str, value: Any) -> Prompt:
     """A cell as text or as messages."""
     if is_empty(value):
         return ""
+    if is_messages(value):
+        items = [value] if isinstance(value, dict) else unpack(value)
+        return [_message(place, item) for item in items]
     if isinstance(value, str):
-        unpacked = unpack(value) if value.lstrip().startswith("[") else None
-        if not (isinstance(unpacked, list) and unpacked and all(map(_is_message, unpacked))):
-            return value
-        value = unpacked
-    if _is_message(value):
-        value = [value]
+        return value
     if not isinstance(value, list | dict):
         return as_text(value)
     if isinstance(value, list) and all(isinstance(item, str) for item in value):
         return "\n".join(value)
-    if not all(map(_is_message, value)):
-        raise QarlError(
-            f"{place}: a prompt is text or a list of messages with role and content, but this is {as_text(value):.80}. "
-            "Name a field inside it with --prompt-column COLUMN.FIELD."
-        )
-    return [_message(place, item) for item in value]
+    raise QarlError(
+        f"{place}: a prompt is text or a list of messages with role and content, but this is {as_text(value):.80}. "
+        "Name a field inside it with --prompt-column COLUMN.FIELD."
+    )
+
+
+def is_messages(value: Any) -> bool:
+    """Whether a cell is a message or a list of them, which a table spells out as text."""
+    if isinstance(value, dict):
+        return _is_message(value)
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = unpack(value)
+    return isinstance(value, list) and bool(value) and all(map(_is_message, value))
 
 
 def edit_question(prompt: Prompt, edit: Callable[[str], str]) -> Prompt:
     """Change the text of a prompt, or of its last user message."""
     if isinstance(prompt, str):
         return edit(prompt)
-    last = max((index for index, message in enumerate(prompt) if message["role"] == "user"), default=None)
-    return [{**each, "content": edit(each["content"])} if index == last else each for index, each in enumerate(prompt)]
+    messages = list(prompt)
+    for index, message in reversed(list(enumerate(messages))):
+        if message["role"] == "user":
+            messages[index] = message | {"content": edit(message["content"])}
+            break
+    return messages
 
 
 def question_of(prompt: Prompt) -> str:
     """The text of a prompt, or of its user messages."""
     if isinstance(prompt, str):
         return prompt
-    return "\n".join(message["content"] for message in prompt if message["role"] not in ("system", "assistant"))
+    asked = [message for message in prompt if message["role"] not in ("system", "assistant")]
+    return "\n".join(message["content"] for message in asked)
 
 
 def _is_message(item: Any) -> bool:
-    return isinstance(item, dict) and ({"role", "content"} <= item.keys() or {"from", "value"} <= item.keys())
+    if not isinstance(item, dict):
+        return False
+    return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()  # ShareGPT's names
 
 
 def _message(place: str, item: dict[str, Any]) -> Message:
@@ -61,7 +73,11 @@ def _message(place: str, item: dict[str, Any]) -> Message:
         content = "".join(part["text"] for part in content)
     if not role:
         raise QarlError(f"{place}: a message has no role. Give it one: system, user or assistant.")
-    rest = {name: value for name, value in item.items() if name not in ("role", "content", "from", "value")}
-    message = {"role": _ROLES.get(role, role), "content": content if isinstance(content, str) else as_text(content)}
-    # Parquet gives every message the fields of all the others, as nulls.
-    return message | {name: value for name, value in rest.items() if value is not None}
+    if not isinstance(content, str):
+        content = as_text(content)
+    message = {"role": _ROLES.get(role, role), "content": content}
+    for name, value in item.items():
+        # Parquet gives every message the fields of all the others, as nulls.
+        if name not in ("role", "content", "from", "value") and value is not None:
+            message[name] = value
+    return message

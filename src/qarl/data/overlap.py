@@ -14,34 +14,49 @@ _OPENING = 12
 
 def warn_of_overlap(training: ProblemSet, evaluation: Mapping[str, ProblemSet]) -> dict[str, int]:
     """Count each set's problems that are also trained on, whatever their case, spacing or added instructions."""
+    if not evaluation:
+        return {}
+    trained = set(map(words_of, training))
     counts = {}
-    seen = {words_of(problem) for problem in training} if evaluation else set()
     for name, problems in evaluation.items():
-        questions = [words_of(problem) for problem in problems]
-        held = set(questions)
-        leaked = (
-            (held & seen) | {inner for inner, _ in _within(held, seen)} | {outer for _, outer in _within(seen, held)}
-        )
+        questions = list(map(words_of, problems))
+        leaked = _also_in(trained, set(questions))
         counts[name] = sum(question in leaked for question in questions)
         if counts[name]:
             log.warning(
                 "%d of the %d evaluation problems in %s also occur in the training data, so its accuracy will flatter.",
-                *(counts[name], len(problems), name),
+                counts[name],
+                len(problems),
+                name,
             )
     return counts
 
 
-def _within(inners: set[str], outers: set[str]) -> Iterator[tuple[str, str]]:
+def _also_in(trained: set[str], evaluated: set[str]) -> set[str]:
+    """The evaluated questions that equal a trained one, are inside one, or hold one."""
+    leaked = evaluated & trained
+    for question, _ in _contained(evaluated, trained):
+        leaked.add(question)
+    for _, question in _contained(trained, evaluated):
+        leaked.add(question)
+    return leaked
+
+
+def _contained(questions: set[str], prompts: set[str]) -> Iterator[tuple[str, str]]:
     """The pairs of a question and a longer prompt that holds it."""
-    # By opening and then by length, so that many questions with the same opening cost a few look-ups, not one each.
-    lengths: dict[tuple[str, ...], set[int]] = {}
-    for inner in inners:
-        words = inner.split(" ")
+    # Indexed by opening and then by length, so that many questions with the same opening cost only a few look-ups.
+    lengths_by_opening: dict[tuple[str, ...], set[int]] = {}
+    for question in questions:
+        words = tuple(question.split(" "))
         if len(words) >= _OPENING:
-            lengths.setdefault(tuple(words[:_OPENING]), set()).add(len(words))
-    for outer in outers if lengths else ():
-        words = outer.split(" ")
-        for start, opening in enumerate(zip(*(words[skip:] for skip in range(_OPENING)), strict=False)):
-            for length in lengths.get(opening, ()):
-                if (inner := " ".join(words[start : start + length])) in inners:
-                    yield inner, outer
+            lengths_by_opening.setdefault(words[:_OPENING], set()).add(len(words))
+    if not lengths_by_opening:
+        return
+    for prompt in prompts:
+        words = tuple(prompt.split(" "))
+        for start in range(len(words) - _OPENING + 1):
+            opening = words[start : start + _OPENING]
+            for length in lengths_by_opening.get(opening, ()):
+                candidate = " ".join(words[start : start + length])
+                if candidate in questions:
+                    yield candidate, prompt

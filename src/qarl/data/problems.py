@@ -1,72 +1,85 @@
-"""Turn a table's rows into problems, and say what was inferred and skipped."""
+"""Turn a table's rows into problems, and say what was inferred, skipped and left unused."""
 
 import json
 import logging
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
-from qarl.data.choices import Options, as_letters, find_options, with_options
+from qarl.data.answers import (
+    final_answers,
+    puzzle_warning,
+    refuse_unusable,
+    unpack_lists,
+    without_unmarked_solutions,
+)
 from qarl.data.column_names import core
-from qarl.data.columns import Table, infer_answer, infer_prompt
-from qarl.data.messages import edit_question, question_of, read_prompt
-from qarl.data.references import is_prose, marked_answer, read_reference
-from qarl.data.rows import SheetDate, as_text
+from qarl.data.columns import infer_answer, infer_prompt
+from qarl.data.letters import as_letters
+from qarl.data.messages import edit_question, is_messages, question_of, read_prompt
+from qarl.data.options import (
+    OptionColumns,
+    Options,
+    distractor_columns,
+    find_options,
+    shuffle_options,
+    unread_options,
+    with_options,
+)
+from qarl.data.rows import as_lines, as_text
+from qarl.data.table import Table
+from qarl.data.unused import unused_columns, warn_of_unused_text
 from qarl.errors import QarlError
 from qarl.records import Problem, Prompt
 
 log = logging.getLogger(__name__)
 
+_NO_ANSWER_REMEDY = "If your own reward needs no answers, check the file with `qarl data --no-answer`."
+_LISTED_PLACES = 5
+
+# What \boxed, \begin, \frac, \times and \text become when their backslash is read as an escape.
+_LOST_BACKSLASH = re.compile(r"\x08oxed|\x08egin|\x0crac|\times\b|\text\{")
+
 
 def make_problems(
-    table: Table, prompt_columns: Sequence[str], answer_column: str | None, need_answer: bool
+    table: Table,
+    prompt_columns: Sequence[str],
+    answer_column: str | None,
+    need_answer: bool,
+    allow_puzzles: bool = False,
 ) -> list[Problem]:
-    """Columns that are not named are inferred. Rows with an empty prompt, or an empty needed answer, are skipped."""
+    """Columns that are not named are inferred. `need_answer` is for a built-in grader; a user's reward needs none."""
     prompt_columns = prompt_columns or infer_prompt(table)
-    option_columns, options = find_options(table)
-    prompts, replies = _prompts(
-        table, [name for name in prompt_columns if name not in option_columns] or prompt_columns
-    )
-    try:
-        answer_column = answer_column or infer_answer(table, prompt_columns, has_options=bool(option_columns))
-    except QarlError:
-        if need_answer:
-            raise
-    if need_answer and not answer_column and not any(replies):
-        raise table.lacks("answer column", "Name one with --answer-column.")
-    answers = _answers(table, table.column(answer_column) if answer_column else replies, options, need_answer)
+    options = find_options(table)
+    # Options that can be read are lettered, even if their column was named as a part of the prompt.
+    lettered = options.names if any(options.rows) else []
+    question_columns = [name for name in prompt_columns if name not in lettered]
+    prompts, replies = _read_prompts(table, question_columns or prompt_columns)
+    questions = list(map(question_of, prompts))
 
-    problems = []
-    skipped: dict[str, list[str]] = {"prompt": [], "answer": []}
-    for row, prompt, choices, answer in zip(table.rows, prompts, options, answers, strict=True):
-        if not question_of(prompt).strip():
-            skipped["prompt"].append(row.place)
-        elif need_answer and not answer:
-            skipped["answer"].append(row.place)
-        else:
-            whole = edit_question(prompt, partial(with_options, options=choices)) if choices else prompt
-            problems.append(Problem(whole, answer or None, row.values))
-    for part, places in skipped.items():
-        if places:
-            shown = "; ".join(place.removeprefix(f"{table.label}, ") for place in places[:5])
-            more = "; ..." if len(places) > 5 else ""
-            log.warning(
-                "%s: skipped %s with an empty %s (%s%s)", table.label, counted(len(places), "row"), part, shown, more
-            )
-    if not problems:
-        raise QarlError(f"every row of {table.label} has an empty prompt or answer. Check the columns and their cells.")
+    is_named = answer_column is not None
+    answer_column = answer_column or _find_answer_column(table, prompt_columns, options, replies, need_answer)
+    cells = table.column(answer_column) if answer_column else replies
+    if need_answer and answer_column and (puzzle := puzzle_warning(table, answer_column, questions, is_named)):
+        if not allow_puzzles:
+            raise QarlError(puzzle)
+        log.warning("%s", puzzle)
 
-    repeats = len(problems) - len({json.dumps([problem.prompt, problem.answer]) for problem in problems})
-    log.info(
-        "%s: %s, %d repeated and kept, %d skipped. Prompt: %s (%s). %sAnswer: %s.",
-        *(table.label, counted(len(problems), "problem"), repeats, len(table.rows) - len(problems)),
-        " + ".join(prompt_columns),
-        "text" if isinstance(problems[0].prompt, str) else "messages",
-        f"Options: {', '.join(option_columns)}. " if option_columns else "",
-        answer_column or ("the last assistant message" if any(replies) else "none"),
-    )
-    _warn_of_lost_backslashes(table, prompts, answers)
+    unread = unread_options(table, options)
+    if answer_column and not options.names and (distractors := distractor_columns(table)):
+        options, cells = _options_from_distractors(table, questions, cells, distractors)
+    answers = _read_answers(table, cells, options.rows, need_answer)
+    prompts = list(map(_add_options, prompts, options.rows, unread))
+
+    problems = _usable_problems(table, prompts, answers, need_answer)
+    used = [*prompt_columns, *options.names, answer_column or ""]
+    unused = unused_columns(table, used)
+    answer_source = answer_column or ("the last assistant message" if any(replies) else "none")
+    _log_summary(table, problems, prompt_columns, options.names, answer_source, unused)
+    warn_of_unused_text(table, unused, prompts)
+    _warn_of_lost_backslashes(table, questions, answers)
     return problems
 
 
@@ -74,62 +87,135 @@ def counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
-def _prompts(table: Table, columns: Sequence[str]) -> tuple[list[Prompt], list[str | None]]:
+def _read_prompts(table: Table, columns: Sequence[str]) -> tuple[list[Prompt], list[str | None]]:
     """Each row's prompt, and the assistant's reply where the row is a whole conversation."""
     prompts: list[Prompt] = []
     replies: list[str | None] = []
     for row, *cells in zip(table.rows, *map(table.column, columns), strict=True):
-        parts = [read_prompt(row.place, cell) for cell in cells]
-        prompt, reply = parts[0], None
-        if len(parts) > 1:
-            texts = [part.strip() for part in parts if isinstance(part, str)]
-            if len(texts) < len(parts):
-                raise QarlError(f"{row.place}: messages cannot be joined to other columns. Name one --prompt-column.")
-            prompt = "\n".join(filter(None, texts))
+        prompt = read_prompt(row.place, cells[0]) if len(cells) == 1 else _join(row.place, cells)
+        reply = None
         # As in TRL, an assistant message that ends a `prompt` is the start of the response, and stays.
-        elif isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and core(columns[0]) != "prompt":
-            prompt, reply = prompt[:-1], prompt[-1]["content"]
+        if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and core(columns[0]) != "prompt":
+            reply = prompt.pop()["content"]
         prompts.append(prompt)
         replies.append(reply)
     return prompts, replies
 
 
-def _answers(table: Table, raw: list[Any], options: list[Options | None], needed: bool) -> list[str]:
-    answers = [read_reference(value) for value in raw]
+def _join(place: str, cells: list[Any]) -> str:
+    if any(map(is_messages, cells)):
+        raise QarlError(f"{place}: messages cannot be joined to other columns. Name one --prompt-column.")
+    return "\n".join(filter(None, map(as_lines, cells)))
+
+
+def _find_answer_column(
+    table: Table,
+    prompt_columns: Sequence[str],
+    options: OptionColumns,
+    replies: list[str | None],
+    need_answer: bool,
+) -> str | None:
     try:
-        answers = as_letters(table, options, raw, answers)
+        column = infer_answer(table, prompt_columns, has_options=bool(options.names))
     except QarlError:
-        if needed:
+        if need_answer:
             raise
-    if not needed:
+        return None
+    if need_answer and not column and not any(replies):
+        raise table.lacks("answer column", f"Name one with --answer-column. {_NO_ANSWER_REMEDY}")
+    return column
+
+
+def _options_from_distractors(
+    table: Table, questions: list[str], cells: list[Any], columns: list[str]
+) -> tuple[OptionColumns, list[Any]]:
+    """Each row's options, and the label of the right one in place of its answer."""
+    rows = []
+    labels = []
+    for question, cell, *distractors in zip(questions, cells, *map(table.column, columns), strict=True):
+        options = shuffle_options(question, cell, distractors)
+        rows.append(options)
+        labels.append(options.labels[options.texts.index(as_text(cell))] if options else cell)
+    return OptionColumns(columns, rows), labels
+
+
+def _read_answers(table: Table, cells: list[Any], options: list[Options | None], need_answer: bool) -> list[str]:
+    cells = unpack_lists(cells)
+    answers = final_answers(table, cells)
+    if not need_answer:
+        # A user's reward gets the whole row, so an answer that names no option stops nothing.
+        with suppress(QarlError):
+            answers = as_letters(table, options, cells, answers)
         return answers
-    for row, value, answer in zip(table.rows, raw, answers, strict=True):
-        if isinstance(value, SheetDate):
-            raise QarlError(
-                f"{row.place}: the answer is the date or time {value}, as a spreadsheet makes of 1/2 or 3:4. "
-                "Format the column as text and type the answer again."
-            )
-        if isinstance(value, dict) and answer == as_text(value):
-            raise QarlError(
-                f"{row.place}: the answer has several fields ({', '.join(value):.200}). "
-                "Name one with --answer-column COLUMN.FIELD."
-            )
-    marked = [isinstance(value, str) and marked_answer(value.strip()) is not None for value in raw]
-    unmarked = {index for index, answer in enumerate(answers) if not marked[index] and is_prose(answer)}
-    if 2 * sum(marked) >= len(raw):
-        # Among worked solutions that mark their answers, one that marks none has no answer.
-        return ["" if index in unmarked else answer for index, answer in enumerate(answers)]
-    if 2 * len(unmarked) > len(raw):
-        log.warning(
-            "%s: the answers look like worked solutions, with no #### or \\boxed{} to mark the result. "
-            "Name a column of final answers with --answer-column.",
-            table.label,
-        )
-    return answers
+    answers = as_letters(table, options, cells, answers)
+    refuse_unusable(table, cells)
+    return without_unmarked_solutions(table, cells, answers)
 
 
-def _warn_of_lost_backslashes(table: Table, prompts: list[Prompt], answers: list[str]) -> None:
+def _add_options(prompt: Prompt, options: Options | None, unread: str) -> Prompt:
+    if not question_of(prompt).strip():
+        return prompt  # Options alone are no question.
+    return edit_question(prompt, partial(with_options, options=options, unread=unread))
+
+
+def _usable_problems(table: Table, prompts: list[Prompt], answers: list[str], need_answer: bool) -> list[Problem]:
+    """Rows with an empty prompt, or an empty answer where one is needed, are skipped."""
+    problems = []
+    no_prompt = []
+    no_answer = []
     for row, prompt, answer in zip(table.rows, prompts, answers, strict=True):
-        if re.search(r"\x08oxed|\x08egin|\x0crac|\times\b|\text\{", f"{question_of(prompt)} {answer}"):
+        if not question_of(prompt).strip():
+            no_prompt.append(row.place)
+        elif need_answer and not answer:
+            no_answer.append(row.place)
+        else:
+            problems.append(Problem(prompt, answer or None, row.values))
+    _warn_of_skipped(table, "prompt", no_prompt)
+    _warn_of_skipped(table, "answer", no_answer)
+    if not problems:
+        raise QarlError(
+            f"every row of {table.label} has an empty prompt or answer. Check the columns and their cells. "
+            + (_NO_ANSWER_REMEDY if no_answer else "")
+        )
+    return problems
+
+
+def _warn_of_skipped(table: Table, empty_part: str, places: list[str]) -> None:
+    if not places:
+        return
+    listed = [place.removeprefix(f"{table.label}, ") for place in places[:_LISTED_PLACES]]
+    if len(places) > _LISTED_PLACES:
+        listed.append("...")
+    rows = counted(len(places), "row")
+    log.warning("%s: skipped %s with an empty %s (%s)", table.label, rows, empty_part, "; ".join(listed))
+
+
+def _log_summary(
+    table: Table,
+    problems: list[Problem],
+    prompt_columns: Sequence[str],
+    option_columns: Sequence[str],
+    answer_source: str,
+    unused: Sequence[str],
+) -> None:
+    distinct = {json.dumps([problem.prompt, problem.answer]) for problem in problems}
+    num_repeats = len(problems) - len(distinct)
+    num_skipped = len(table.rows) - len(problems)
+    kind = "text" if isinstance(problems[0].prompt, str) else "messages"
+    sentences = [
+        f"{counted(len(problems), 'problem')}, {num_repeats} repeated and kept, {num_skipped} skipped.",
+        f"Prompt: {' + '.join(prompt_columns)} ({kind}).",
+    ]
+    if option_columns:
+        sentences.append(f"Options: {', '.join(option_columns)}.")
+    sentences.append(f"Answer: {answer_source}.")
+    if unused:
+        sentences.append(f"Unused: {', '.join(unused)}.")
+    log.info("%s: %s", table.label, " ".join(sentences))
+
+
+def _warn_of_lost_backslashes(table: Table, questions: list[str], answers: list[str]) -> None:
+    for row, question, answer in zip(table.rows, questions, answers, strict=True):
+        if _LOST_BACKSLASH.search(f"{question} {answer}"):
             log.warning(r"%s: LaTeX has lost a backslash. In JSON and Python, \frac is written \\frac.", row.place)
             return

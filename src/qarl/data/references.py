@@ -8,8 +8,11 @@ from qarl.data.rows import as_text, is_empty
 from qarl.rewards.answers import boxes
 
 _FIELDS = ("final_answer", "target", "answer", "ground_truth", "value", "text", "solution", "content")
-_STATED = re.compile(r"\b(?:the (?:final |correct )?answer is\b:?|final answer:|^answer:)", re.IGNORECASE)
-_GROUPED = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+"""The fields of a struct that hold its answer, the best first."""
+_ANSWER_PHRASE = re.compile(r"\b(?:the (?:final |correct )?answer is\b:?|final answer:|^answer:)", re.IGNORECASE)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
+_WORD = re.compile(r"(?<!\S)[^\W\d_]{2,}(?!\S)")
+_MOST_WORDS_IN_AN_ANSWER = 12
 
 
 def read_reference(value: Any) -> str:
@@ -17,14 +20,23 @@ def read_reference(value: Any) -> str:
     if is_empty(value):
         return ""
     if isinstance(value, list):
-        answers = list(filter(None, map(read_reference, value)))
-        return answers[0] if len(set(answers)) == 1 and isinstance(value[0], str) else ", ".join(answers)
+        parts = list(filter(None, map(read_reference, value)))
+        is_repeated = len(set(parts)) == 1 and isinstance(value[0], str)
+        return parts[0] if is_repeated else ", ".join(parts)
     if isinstance(value, dict):
-        fields = {key(name): item for name, item in value.items()}
-        return next((read_reference(fields[name]) for name in _FIELDS if name in fields), as_text(value))
+        field = answer_field(value)
+        return as_text(value) if field is None else read_reference(value[field])
     text = as_text(value)
     marked = marked_answer(text)
     return _without_delimiters(text if marked is None else marked)
+
+
+def answer_field(struct: dict[str, Any]) -> str | None:
+    names = {key(name): name for name in struct}
+    for usual in _FIELDS:
+        if usual in names:
+            return names[usual]
+    return None
 
 
 def marked_answer(text: str) -> str | None:
@@ -32,26 +44,35 @@ def marked_answer(text: str) -> str | None:
     _, hashes, tail = text.rpartition("####")
     tail = tail.strip()
     # Anywhere but before the last line, #### is a Markdown heading.
-    if hashes and "\n" not in tail and not boxes(tail)[0]:
-        return tail.replace(",", "") if _GROUPED.fullmatch(tail) else tail
-    if boxed := boxes(text)[0]:
-        return boxed[-1].strip()
+    if hashes and "\n" not in tail and _last_box(tail) is None:
+        return tail.replace(",", "") if _THOUSANDS.fullmatch(tail) else tail
+    if (boxed := _last_box(text)) is not None:
+        return boxed
     if text.endswith("</answer>") and "<answer>" in text:
-        return text.removesuffix("</answer>").rpartition("<answer>")[2].strip()
-    *before, last = _STATED.split(text.rpartition("\n")[2])
-    return last.strip().removesuffix(".") if before else None
+        _, _, tagged = text.removesuffix("</answer>").rpartition("<answer>")
+        return tagged.strip()
+    _, _, last_line = text.rpartition("\n")
+    *before, stated = _ANSWER_PHRASE.split(last_line)
+    return stated.strip().removesuffix(".") if before else None
+
+
+def _last_box(text: str) -> str | None:
+    contents = boxes(text)[0]
+    return contents[-1].strip() if contents else None
 
 
 def is_prose(answer: str) -> bool:
     """Whether this reads as a worked solution, which no response's final answer would equal."""
-    return len(re.findall(r"(?<!\S)[^\W\d_]{2,}(?!\S)", answer[:2000])) > 12
+    return len(_WORD.findall(answer[:2000])) > _MOST_WORDS_IN_AN_ANSWER
 
 
 def _without_delimiters(text: str) -> str:
     """`$69$,$84$` is `69, 84`. Prices such as `$5` and `\\$5` keep their sign."""
     inner = text.removesuffix(".")
     if len(inner) > 2 and inner.startswith("$") and inner.endswith("$"):
-        return re.sub(r"(?<!\\)\$", "", re.sub(r"(?<!\\)\$?, ?\$", ", ", inner)).strip()
-    if inner[:2] + inner[-2:] in (r"\(\)", r"\[\]") and inner.count(inner[:2]) == 1:
+        joined = re.sub(r"(?<!\\)\$?, ?\$", ", ", inner)
+        return re.sub(r"(?<!\\)\$", "", joined).strip()
+    opening, closing = inner[:2], inner[-2:]
+    if opening + closing in (r"\(\)", r"\[\]") and inner.count(opening) == 1:
         return inner[2:-2].strip()
     return text

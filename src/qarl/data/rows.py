@@ -14,6 +14,7 @@ from pathlib import PurePath
 from typing import Any, NamedTuple
 from uuid import UUID
 
+from qarl.data.new_readings import note_new_reading
 from qarl.errors import QarlError
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -26,6 +27,9 @@ TOO_DEEP = f"the row is nested over the limit of {MAX_DEPTH} levels. Flatten or 
 TOO_WIDE = f"there are more columns than the limit of {MAX_COLUMNS:,}. Remove those that are not needed."
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_STORED_AS_TEXT = (numbers.Number, datetime.date, datetime.time, datetime.timedelta, PurePath, UUID)
+_QUOTED = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
+_NUMPY_ARRAY = re.compile(rf"\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+\]")
 
 
 class Row(NamedTuple):
@@ -34,17 +38,13 @@ class Row(NamedTuple):
     values: dict[str, Any]
 
 
-class SheetDate(str):
-    """A spreadsheet's date or time, as text. Spreadsheets make these from answers such as 1/2 and 3:4."""
-
-
 def make_row(place: str, values: Any) -> Row:
     """Check a row and make its values plain, so that it can be fingerprinted, saved and sent to a worker."""
     if not isinstance(values, Mapping):
         raise QarlError(
             f'{place}: a row needs named columns, like {{"prompt": ..., "answer": ...}}, but this is {values!r:.60}.'
         )
-    room = MAX_ROW_CHARACTERS
+    room = MAX_ROW_CHARACTERS  # What is left of the row's limit. Any value but text counts as one character.
 
     def plain(value: Any, depth: int) -> Any:
         nonlocal room
@@ -65,19 +65,19 @@ def make_row(place: str, values: Any) -> Row:
             return {plain(str(name), depth): plain(item, depth + 1) for name, item in value.items()}
         if isinstance(value, list | tuple):
             return [plain(item, depth + 1) for item in value]
-        return plain(_convert(place, value), depth + 1)
+        return plain(_from_other_type(place, value), depth + 1)
 
     return Row(place, plain(values, 1))
 
 
-def _convert(place: str, value: Any) -> Any:
-    if hasattr(value, "tolist"):
+def _from_other_type(place: str, value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy and torch
         return value.tolist()
     if isinstance(value, set | frozenset):
         return sorted(value, key=repr)
     if isinstance(value, bytes):
         return base64.b64encode(value).decode()
-    if isinstance(value, numbers.Number | datetime.date | datetime.time | datetime.timedelta | PurePath | UUID):
+    if isinstance(value, _STORED_AS_TEXT):
         return str(value)
     raise QarlError(
         f"{place}: a column holds a {type(value).__name__}. Drop it, or turn it into text, numbers, lists or dicts."
@@ -99,13 +99,53 @@ def as_text(value: Any) -> str:
     return "" if value is None else str(value)
 
 
+def as_lines(value: Any) -> str:
+    """A passage or a table as text, with a line for each paragraph or row."""
+    if isinstance(value, dict):
+        return _struct_as_lines(value)
+    if not isinstance(value, list):
+        return as_text(value)
+    lines = []
+    if value and all(isinstance(item, dict) and item.keys() == value[0].keys() for item in value):
+        lines.append(" | ".join(value[0]))
+        value = [[item[name] for name in value[0]] for item in value]
+    for item in value:
+        if isinstance(item, list):
+            lines.append(" | ".join(map(as_text, item)))
+        else:
+            lines.append(item if isinstance(item, str) else as_text(item))
+    return "\n".join(lines).strip()
+
+
+def _struct_as_lines(struct: dict[str, Any]) -> str:
+    lines = []
+    for name, item in struct.items():
+        if is_empty(item):
+            continue
+        if isinstance(item, list) and not isinstance(item[0], list | dict):
+            item = [item]  # A header, or one column's cells, takes one line.
+        text = as_lines(item)
+        lines.append(f"{name}:\n{text}" if "\n" in text else f"{name}: {text}")
+    return "\n".join(lines)
+
+
 def unpack(value: Any) -> Any:
     """The list or dict that a cell spells out in JSON or as pandas writes it. Other values are unchanged."""
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
-        for parse in (json.loads, ast.literal_eval):
-            try:
-                with warnings.catch_warnings(action="ignore"):
-                    return make_row("", {"": parse(value.strip())}).values[""]
-            except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-                continue
+    if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
+        return value
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as \s.
+                parsed = parse(value.strip())
+            return make_row("", {"cell": parsed}).values["cell"]
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
     return value
+
+
+def unpack_array(value: Any) -> Any:
+    """Like `unpack`, but also for NumPy's `['a' 'b']`, which has no commas and which Python would read as one text."""
+    if isinstance(value, str) and _NUMPY_ARRAY.fullmatch(value.strip()):
+        note_new_reading("A list that is written without commas, as NumPy prints one, is now read as that list.")
+        value = "[" + ", ".join(re.findall(_QUOTED, value)) + "]"
+    return unpack(value)

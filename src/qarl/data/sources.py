@@ -7,15 +7,21 @@ from typing import Any
 
 from qarl.data.arithmetic import arithmetic
 from qarl.data.hub import SPLITS, choose_split, load_split
-from qarl.data.readers.files import SUFFIXES, read_file
+from qarl.data.readers.data_file import open_file
+from qarl.data.readers.formats import has_file_suffix, read_file
 from qarl.data.rows import Row, make_row
 from qarl.errors import QarlError
 
 Source = str | Iterable[Any]
 
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+
 
 def label_of(source: Source, held_out: bool) -> str:
-    return source if isinstance(source, str) else "eval_data" if held_out else "data"
+    """The source's name in messages. Rows in memory go by the setting that gave them."""
+    if isinstance(source, str):
+        return source
+    return "eval_data" if held_out else "data"
 
 
 def is_builtin(source: Source) -> bool:
@@ -27,45 +33,61 @@ def read_rows(source: Source, held_out: bool, named: Collection[str] = ()) -> li
     label = label_of(source, held_out)
     if not isinstance(source, str):
         return _numbered(label, source, held_out)
-    path, qualifier = _locate(source)
-    name, _, hub_qualifier = source.partition(":")
     if is_builtin(source):
-        splits = {"train": arithmetic(held_out=False), "test": arithmetic(held_out=True)}
-        split = hub_qualifier.lstrip(":") or ("test" if held_out else "train")
-        if split not in splits:
-            raise QarlError(f"arithmetic has no {split} split. Use arithmetic:train or arithmetic:test.")
-        return _numbered(label, splits[split], held_out)
+        return _numbered(label, _builtin_rows(source, held_out), held_out)
+    path, qualifier = _locate(source)
     if path is None:
-        if not re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", name) or name.lower().endswith(SUFFIXES):
-            raise QarlError(f"{source}: no such file. Give a file's path, a hub data set as OWNER/NAME, or arithmetic.")
-        return _numbered(label, load_split(name, hub_qualifier, held_out), held_out)
-    if not path.is_dir():
-        return read_file(source.removesuffix(f":{qualifier}"), path, named, qualifier)
-    # `datasets` would guess the types of their cells, and turn 025 into 25.
-    if tables := sorted(file for file in path.rglob("*") if {".csv", ".tsv", ".xlsx"} & set(file.suffixes)):
-        raise QarlError(f"{source} is a folder of tables. Name the files themselves, such as {tables[0]}.")
-    return _numbered(label, load_split(str(path), qualifier, held_out), held_out)
+        return _numbered(label, _hub_rows(source, held_out), held_out)
+    if path.is_dir():
+        _refuse_tables(source, path)
+        return _numbered(label, load_split(str(path), qualifier, held_out), held_out)
+    file_label = source.removesuffix(f":{qualifier}")
+    return read_file(open_file(file_label, path, named, sheet=qualifier))
 
 
 def absolute(source: str) -> str:
     """The same source, named so that it is found from any folder."""
     path, qualifier = _locate(source)
-    return source if path is None else f"{path.absolute()}{':' if qualifier else ''}{qualifier}"
+    if path is None:
+        return source
+    return f"{path.absolute()}:{qualifier}" if qualifier else str(path.absolute())
 
 
 def set_names(sources: Sequence[Source]) -> list[str]:
     """Short, distinct names that are safe in a metric's key: `gsm8k/test.jsonl` is `gsm8k-test`."""
-    short = [_name(source, with_folder=False) for source in sources]
+    short_names = [_name(source, with_folder=False) for source in sources]
     names: list[str] = []
-    for source, base in zip(sources, short, strict=True):
-        if short.count(base) > 1:
+    for source, base in zip(sources, short_names, strict=True):
+        if short_names.count(base) > 1:
             base = _name(source, with_folder=True)
-        name, number = base, 1
+        name = base
+        number = 1
         while name in names:
             number += 1
             name = f"{base}-{number}"
         names.append(name)
     return names
+
+
+def _builtin_rows(source: str, held_out: bool) -> list[dict[str, str]]:
+    split = source.removeprefix("arithmetic").lstrip(":")
+    if split not in ("", "train", "test"):
+        raise QarlError(f"arithmetic has no {split} split. Use arithmetic:train or arithmetic:test.")
+    return arithmetic(held_out=split == "test" if split else held_out)
+
+
+def _hub_rows(source: str, held_out: bool) -> Any:
+    name, _, qualifier = source.partition(":")
+    if not _HUB_NAME.fullmatch(name) or has_file_suffix(name):
+        raise QarlError(f"{source}: no such file. Give a file's path, a hub data set as OWNER/NAME, or arithmetic.")
+    return load_split(name, qualifier, held_out)
+
+
+def _refuse_tables(source: str, folder: Path) -> None:
+    """`datasets` would guess the types of a table's cells, and turn 025 into 25."""
+    for file in sorted(folder.rglob("*")):
+        if {".csv", ".tsv", ".xlsx"}.intersection(file.suffixes):
+            raise QarlError(f"{source} is a folder of tables. Name the files themselves, such as {file}.")
 
 
 def _name(source: Source, with_folder: bool) -> str:
@@ -76,9 +98,12 @@ def _name(source: Source, with_folder: bool) -> str:
         name = source if with_folder else source.split("/")[-1]
     else:
         path = path.absolute()
-        stem = path.name if path.is_dir() else Path(re.sub(r"(?i)\.gz$", "", path.name)).stem
-        vague = re.split(r"[-_.]\d", stem.lower())[0] in SPLITS
-        name = f"{path.parent.name if vague or with_folder else ''}:{stem}:{qualifier}"
+        unpacked_name = re.sub(r"(?i)\.gz$", "", path.name)
+        stem = path.name if path.is_dir() else Path(unpacked_name).stem
+        # A name such as test or train-00000 says too little by itself.
+        is_vague = re.split(r"[-_.]\d", stem.lower())[0] in SPLITS
+        folder = path.parent.name if is_vague or with_folder else ""
+        name = f"{folder}:{stem}:{qualifier}"
     return re.sub(r"[^\w.]+", "-", name).strip("-.") or "held-out"
 
 
@@ -90,16 +115,18 @@ def _locate(source: str) -> tuple[Path | None, str]:
             path = Path(":".join(parts[:count])).expanduser()
             if parts[0] and path.exists():
                 return path, ":".join(parts[count:])
-        except (OSError, RuntimeError):
+        except (OSError, RuntimeError):  # Too long for a path, or the home of no user
             continue
     return None, ""
 
 
 def _numbered(label: str, rows: Any, held_out: bool) -> list[Row]:
+    """Rows from a list of dicts, a Dataset, a DatasetDict or a DataFrame."""
     if isinstance(rows, Mapping):
         if not rows or not all(hasattr(split, "features") for split in rows.values()):
             raise QarlError(f"{label} is a dict. Give a list with a dict for each problem, or a Dataset.")
         rows = choose_split(label, rows, "", held_out)
     if hasattr(rows, "iterrows"):
-        rows = rows.astype(object).where(rows.notna(), None).to_dict("records")
+        with_nones = rows.astype(object).where(rows.notna(), None)
+        rows = with_nones.to_dict("records")
     return [make_row(f"{label}, row {number}", values) for number, values in enumerate(rows, 1)]

@@ -1,71 +1,101 @@
 """Rows from delimited text. Every cell stays text, so that 025 and 1/2 are never changed."""
 
 import csv
-import logging
 import re
 from collections.abc import Collection, Iterator
-from contextlib import suppress
-from itertools import islice
 
-from qarl.data.column_names import is_answer_name
-from qarl.data.readers.grids import HEADER_WITHIN, find_header, is_filled, read_grid
+import clevercsv
+
+from qarl.data.column_names import UNITS
+from qarl.data.new_readings import note_new_reading
+from qarl.data.readers.data_file import DataFile
+from qarl.data.readers.grids import GridRow, header_score, read_grid, warn_of_decimal_commas
 from qarl.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row
 from qarl.errors import QarlError
 
-log = logging.getLogger(__name__)
+_SEPARATORS = ",;\t|"
+_DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
+"""Excel's way to name the separator, on the first line."""
+
+# The sniffer is slow, so it gets only a sample from the top of the file.
+_TOP_LINES = 200
+_SAMPLE_CHARACTERS = 100_000
 
 
-def read_csv(label: str, text: str, named: Collection[str], usual: str) -> list[Row]:
-    """`usual` is the separator that the file's name suggests."""
+def read_csv(file: DataFile) -> list[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    lines = [line + "\n" for line in text.split("\n")]
-    if declared := re.fullmatch(r'"?sep=(.)"?\s*', lines[0], re.IGNORECASE):
-        separator, lines[0] = declared[1], "\n"
+    lines = [line + "\n" for line in file.text.split("\n")]
+    if declared := _DECLARED_SEPARATOR.fullmatch(lines[0]):
+        separator = declared[1]
+        lines[0] = "\n"
     else:
-        separator = max(usual + ",;\t|", key=lambda candidate: _fit(lines, candidate, named))
+        separator = _sniff_separator(file, lines)
     try:
-        rows = read_grid(_grid(label, lines, separator, quote='"'), named, delimited=True)
+        rows = read_grid(_grid(file, lines, separator, quote='"'), file.named_columns, delimited=True)
     except QarlError:
-        # Many programs write tab-separated text with no quoting, and a cell may then start with a quotation mark.
-        if separator != "\t" or len({line.count("\t") for line in lines if "\t" in line or line.strip()}) > 1:
+        if separator != "\t" or not _has_even_tabs(lines):
             raise
-        rows = read_grid(_grid(label, lines, separator, quote=None), named, delimited=True)
-    if separator == ";":
-        _warn_of_decimal_commas(rows)
+        # TSV proper has no quoting, so a problem may well start with a quotation mark.
+        rows = read_grid(_grid(file, lines, separator, quote=None), file.named_columns, delimited=True)
+    warn_of_decimal_commas(rows, file.named_columns, thousands_too=separator == ";")
     return rows
 
 
-def _fit(lines: list[str], separator: str, named: Collection[str]) -> tuple[int, bool, int]:
-    """How well a separator explains the top of the file: by known names first, then by rows of even width."""
-    top: list[list[str]] = []
-    with suppress(csv.Error):
-        top.extend(
-            islice(filter(is_filled, csv.reader(lines, delimiter=separator, skipinitialspace=True)), HEADER_WITHIN)
-        )
-    if not top:
-        return 0, False, 0
-    index, score = find_header(top, named)
-    width = len(top[index])
-    return score, width > 1, sum(len(cells) == width for cells in top) if width > 1 else 0
+def _sniff_separator(file: DataFile, lines: list[str]) -> str:
+    top = "".join(lines[:_TOP_LINES])[:_SAMPLE_CHARACTERS]
+    header = _header_line(top, file.named_columns)
+    usual = "\t" if file.suffix == ".tsv" else ","
+    # The sniffer gets the header alone, since titles and problems are prose, whose commas and bars mislead it.
+    # Without a header, a .tsv file is taken at its word.
+    candidates = usual if usual == "\t" and not header else _SEPARATORS
+    dialect = clevercsv.Sniffer().detect(header or top, delimiters=candidates)
+    return (dialect and dialect.delimiter) or usual  # A table of one column shows no separator.
 
 
-def _grid(label: str, lines: list[str], separator: str, quote: str | None) -> Iterator[tuple[str, list[str]]]:
+def _header_line(top: str, named_columns: Collection[str]) -> str:
+    """The line that names the most known columns, without their units. Empty if no line names one."""
+    # A quoted problem may hold a table with a header of its own.
+    one_line_cells = re.sub(r'"[^"]*"', lambda quoted: '""' if "\n" in quoted[0] else quoted[0], top)
+    best_line = ""
+    best_rank = (0, True)
+    for line in one_line_cells.split("\n"):
+        line = UNITS.sub("", line)
+        names = re.split(f"[{_SEPARATORS}]", line)
+        rank = (header_score(names, named_columns), len(names) > 1)
+        if rank > best_rank:
+            best_line, best_rank = line + "\n", rank
+    return best_line
+
+
+def _has_even_tabs(lines: list[str]) -> bool:
+    tab_counts = {line.count("\t") for line in lines if "\t" in line or line.strip()}
+    return len(tab_counts) == 1
+
+
+def _grid(file: DataFile, lines: list[str], separator: str, quote: str | None) -> Iterator[GridRow]:
     reader = csv.reader(lines, delimiter=separator, quotechar=quote, skipinitialspace=True, strict=True)
-    start = 1
+    start = 0
+    is_padded = None  # Not known until the header is reached.
     try:
         for cells in reader:
-            yield f"{label}, line {start}", cells
-            start = reader.line_num + 1
+            row_text = "".join(lines[start : reader.line_num])
+            # Spaces that the header has too only line up the columns.
+            if is_padded is None and header_score(cells, file.named_columns):
+                is_padded = separator + " " in row_text
+            if not is_padded and "  " in row_text:
+                unstripped = csv.reader(lines[start : reader.line_num], delimiter=separator, quotechar=quote)
+                _restore_indentation(cells, next(unstripped))
+            yield GridRow(f"{file.label}, line {start + 1}", cells)
+            start = reader.line_num
     except csv.Error as error:
-        quotes = "a quoted cell is not closed properly. End it with a double quote, and write any inside it twice."
-        raise QarlError(f"{label}, line {start}: {TOO_LARGE if 'limit' in str(error) else quotes}") from None
+        bad_quotes = "a quoted cell is not closed properly. End it with a double quote, and write any inside it twice."
+        cause = TOO_LARGE if "limit" in str(error) else bad_quotes
+        raise QarlError(f"{file.label}, line {start + 1}: {cause}") from None
 
 
-def _warn_of_decimal_commas(rows: list[Row]) -> None:
-    for place, values in rows:
-        for name, cell in values.items():
-            if is_answer_name(name) and re.fullmatch(r"-?\d[\d. \xa0\u202f]*,\d+", (cell or "").strip()):
-                log.warning(
-                    "%s: the answer %.40s is kept as written. If its comma is decimal, write a point.", place, cell
-                )
-                return
+def _restore_indentation(cells: list[str], unstripped: list[str]) -> None:
+    """One space before a cell is only style, but more are the indentation of code."""
+    for index, (cell, whole) in enumerate(zip(cells, unstripped, strict=False)):
+        if cell and whole != cell and whole.startswith("  ") and whole.lstrip(" ") == cell:
+            cells[index] = whole
+            note_new_reading("An unquoted cell now keeps its indentation.")

@@ -2,71 +2,114 @@
 
 import datetime
 import io
+import logging
 import re
 import warnings
 import zipfile
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from fractions import Fraction
 from itertools import islice
 from typing import Any
 
-from qarl.data.readers.grids import HEADER_WITHIN, find_header, is_filled, read_grid
-from qarl.data.rows import MAX_COLUMNS, MAX_FILE_BYTES, Row, SheetDate, as_text
+from qarl.data.readers.data_file import DataFile, check_size
+from qarl.data.readers.grids import (
+    HEADER_WITHIN,
+    GridRow,
+    answer_cells,
+    filled_rows,
+    header_score,
+    read_grid,
+    warn_of_decimal_commas,
+)
+from qarl.data.rows import MAX_COLUMNS, Row, as_text
+from qarl.data.sheet_cells import SheetDate
 from qarl.errors import QarlError
 
-_SHEET_ROWS = 2**20
+log = logging.getLogger(__name__)
+
+_ZIP_SIGNATURE = b"PK\x03\x04"
+_OLD_EXCEL_SIGNATURE = b"\xd0\xcf\x11\xe0"
+_MAX_SHEET_ROWS = 2**20
 """As many as Excel allows."""
 
+RoundedCells = dict[tuple[str, Any], str]
+"""What the sheet shows, by place and value, for the numbers that their format rounds."""
 
-def read_excel(label: str, data: bytes, named: Collection[str], sheet: str) -> list[Row]:
+
+def is_excel(file: DataFile) -> bool:
+    return file.data.startswith((_ZIP_SIGNATURE, _OLD_EXCEL_SIGNATURE))
+
+
+def read_excel(file: DataFile) -> list[Row]:
     """Read the named sheet, or else the one whose header names the most known columns."""
     import openpyxl
 
+    if file.data.startswith(_OLD_EXCEL_SIGNATURE):
+        raise QarlError(f"{file.label} is an old or password-protected Excel file. Save it as plain .xlsx or as CSV.")
+    rounded: RoundedCells = {}
     try:
-        if sum(member.file_size for member in zipfile.ZipFile(io.BytesIO(data)).infolist()) > MAX_FILE_BYTES:
-            raise QarlError(f"{label} unpacks to more than the limit of {MAX_FILE_BYTES >> 30} GiB. Split it.")
+        members = zipfile.ZipFile(io.BytesIO(file.data)).infolist()
+        check_size(file.label, sum(member.file_size for member in members))
         with warnings.catch_warnings(action="ignore"):
-            book = openpyxl.load_workbook(io.BytesIO(data), read_only=True, data_only=True)
-            return read_grid(_grid(label, _choose(label, book.worksheets, named, sheet)), named, delimited=False)
+            book = openpyxl.load_workbook(io.BytesIO(file.data), read_only=True, data_only=True)
+            choose = _named_sheet if file.sheet else _likeliest_sheet
+            grid = _grid(file, choose(file, book.worksheets), rounded)
+            rows = read_grid(grid, file.named_columns, delimited=False)
     except QarlError:
         raise
     except Exception as error:  # A damaged workbook fails in zipfile, zlib, the XML parser or openpyxl itself.
         raise QarlError(
-            f"{label} is not a readable workbook ({error!s:.200}). Save it again as .xlsx or CSV."
+            f"{file.label} is not a readable workbook ({error!s:.200}). Save it again as .xlsx or CSV."
         ) from None
+    warn_of_decimal_commas(rows, file.named_columns)
+    _warn_of_rounding(file, rows, rounded)
+    return rows
 
 
-def _choose(label: str, sheets: list[Any], named: Collection[str], wanted: str) -> Any:
-    if wanted:
-        best = [sheet for sheet in sheets if sheet.title.casefold() == wanted.casefold()]
-        if not best:
-            raise QarlError(f"{label} has no sheet {wanted} (it has: {', '.join(sheet.title for sheet in sheets)}).")
-        return best[0]
-    scores = {}
+def _named_sheet(file: DataFile, sheets: list[Any]) -> Any:
     for sheet in sheets:
-        top = list(islice(filter(is_filled, (cells for _, cells in _grid(label, sheet))), HEADER_WITHIN))
-        scores[sheet] = (len(top) > 1, sheet.sheet_state == "visible", find_header(top, named)[1])
-    highest = max(scores.values())
-    best = [sheet for sheet in sheets if scores[sheet] == highest]
-    if len(best) > 1 and highest[0]:
-        titles = ", ".join(sheet.title for sheet in best)
+        if sheet.title.casefold() == file.sheet.casefold():
+            return sheet
+    raise QarlError(f"{file.label} has no sheet {file.sheet} (it has: {_titles(sheets)}).")
+
+
+def _likeliest_sheet(file: DataFile, sheets: list[Any]) -> Any:
+    ranks = {}
+    for sheet in sheets:
+        top = list(islice(filled_rows(_grid(file, sheet, {})), HEADER_WITHIN))
+        score = max((header_score(row.cells, file.named_columns) for row in top), default=0)
+        ranks[sheet] = (len(top) > 1, sheet.sheet_state == "visible", score)
+    best_rank = max(ranks.values())
+    best = [sheet for sheet in sheets if ranks[sheet] == best_rank]
+    has_rows = best_rank[0]
+    if len(best) > 1 and has_rows:
         raise QarlError(
-            f"several sheets of {label} could hold the problems: {titles}. Name one: {label}:{best[0].title}"
+            f"several sheets of {file.label} could hold the problems: {_titles(best)}. "
+            f"Name one: {file.label}:{best[0].title}"
         )
     return best[0]
 
 
-def _grid(label: str, sheet: Any) -> Iterator[tuple[str, list[Any]]]:
-    # The size that a sheet declares is often wrong.
-    sheet.reset_dimensions()
-    for number, cells in enumerate(islice(sheet.iter_rows(), _SHEET_ROWS), 1):
-        if cells:
-            yield f"{label}, sheet {sheet.title}, row {number}", [_shown(cell) for cell in cells[: MAX_COLUMNS + 1]]
+def _titles(sheets: list[Any]) -> str:
+    return ", ".join(sheet.title for sheet in sheets)
 
 
-def _shown(cell: Any) -> Any:
+def _grid(file: DataFile, sheet: Any, rounded: RoundedCells) -> Iterator[GridRow]:
+    sheet.reset_dimensions()  # The size that a sheet declares is often wrong.
+    for number, cells in enumerate(islice(sheet.iter_rows(), _MAX_SHEET_ROWS), 1):
+        place = f"{file.label}, sheet {sheet.title}, row {number}"
+        values = []
+        for cell in cells[: MAX_COLUMNS + 1]:
+            value = _value(cell)
+            if shown := _shown_if_rounded(cell):
+                rounded[place, value] = shown
+            values.append(value)
+        yield GridRow(place, values)
+
+
+def _value(cell: Any) -> Any:
     value = cell.value
-    if value is None or cell.data_type == "e":
+    if value is None or cell.data_type == "e":  # An error, such as #DIV/0!
         return None
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
         return SheetDate(str(value).removesuffix(" 00:00:00"))
@@ -74,17 +117,54 @@ def _shown(cell: Any) -> Any:
         return value.replace("_x000D_", "").replace("\r\n", "\n")
     if isinstance(value, bool):
         return value
-    # Typing 50%, 1/3 or 025 stores a bare number, and only the cell's format tells what was meant.
-    style = re.sub(r'"[^"]*"|\\.', "", cell.number_format or "")
-    if "%" in style:
-        return as_text(_rounded(value * 100)) + "%"
-    if "?/" in style and _rounded(float(fraction := Fraction(value).limit_denominator(9999))) == _rounded(value):
-        return str(fraction)
-    if re.fullmatch("00+", style) and value == int(value):
-        return str(int(value)).zfill(len(style))
-    return _rounded(value)
+    return _as_typed(value, _number_format(cell))
 
 
-def _rounded(number: float) -> float:
+def _as_typed(number: float, number_format: str) -> float | str:
+    """Typing 50%, 1/3 or 025 stores a bare number, and only the cell's format tells what was meant."""
+    if "%" in number_format:
+        return as_text(_to_15_digits(number * 100)) + "%"
+    if "?/" in number_format:
+        fraction = Fraction(number).limit_denominator(9999)
+        if _to_15_digits(float(fraction)) == _to_15_digits(number):
+            return str(fraction)
+    if re.fullmatch("00+", number_format) and number == int(number):
+        return str(int(number)).zfill(len(number_format))
+    return _to_15_digits(number)
+
+
+def _shown_if_rounded(cell: Any) -> str | None:
+    """The number that a cell shows, if its format hides some of the digits."""
+    if not isinstance(cell.value, float):
+        return None
+    number_format = _number_format(cell)
+    digits = re.search(r"0+(?:\.([0#]+))?(E?)(?![^[]*\])", number_format)  # Not in a locale, as in [$-409]
+    if not digits:
+        return None
+    decimals = len(digits[1] or "")
+    percent = "%" if "%" in number_format else ""
+    number = _to_15_digits(cell.value * 100 if percent else cell.value)
+    shown = format(number, f".{decimals}{digits[2] or 'f'}")
+    return None if float(shown) == number else shown + percent
+
+
+def _warn_of_rounding(file: DataFile, rows: list[Row], rounded: RoundedCells) -> None:
+    for place, value in answer_cells(rows, file.named_columns):
+        if shown := rounded.get((place, value)):
+            log.warning(
+                "%s: the cell shows %s, but its value differs, and is read as %s. To use what is shown, ROUND it.",
+                place,
+                shown,
+                as_text(value),
+            )
+            return
+
+
+def _number_format(cell: Any) -> str:
+    """The cell's format, without its literal text."""
+    return re.sub(r'"[^"]*"|\\.', "", cell.number_format or "")
+
+
+def _to_15_digits(number: float) -> float:
     """Excel shows 15 digits, so a formula's 0.30000000000000004 is 0.3."""
     return number if isinstance(number, int) else float(f"{number:.15g}")

@@ -1,13 +1,15 @@
 """Rows from a grid of cells, as people lay one out: with titles, gaps and totals around the table."""
 
 import logging
+import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import chain, islice
-from typing import Any
+from typing import Any, NamedTuple
 
-from qarl.data.column_names import core, is_answer_name, is_prompt_name, key
+from qarl.data.column_names import core, is_answer_name, is_prompt_name, key, numbered_name
 from qarl.data.rows import MAX_COLUMNS, TOO_WIDE, Row, as_text, is_empty, make_row
+from qarl.data.sheet_cells import mark_if_spoiled
 from qarl.errors import QarlError
 
 log = logging.getLogger(__name__)
@@ -15,81 +17,157 @@ log = logging.getLogger(__name__)
 HEADER_WITHIN = 50
 """The header is among this many first rows that are not empty."""
 
-
-def is_filled(cells: Sequence[Any]) -> bool:
-    return not all(map(is_empty, cells))
-
-
-def find_header(top: Sequence[Sequence[Any]], named: Collection[str]) -> tuple[int, int]:
-    """The index of the header among the top rows, and a score: how many kinds of known column it names."""
-    wanted = set(map(key, named))
-    widths = [sum(not is_empty(cell) for cell in cells) for cells in top]
-    scores = []
-    for cells in top:
-        names = [cell for cell in cells[:MAX_COLUMNS] if isinstance(cell, str)]
-        given = len(wanted.intersection(map(key, names)))
-        # One-letter names count only together, since they are also the answers of multiple-choice rows.
-        words = names if {"q", "a"} <= set(map(key, names)) else [name for name in names if len(core(name)) > 1]
-        scores.append(2 * given + any(map(is_prompt_name, words)) + any(map(is_answer_name, words)))
-    if not top:
-        return 0, 0
-    usual = Counter(widths).most_common(1)[0][0]
-    best = max(range(len(top)), key=lambda index: (scores[index], widths[index] >= usual))
-    return best, scores[best]
+_DECIMAL_COMMA = re.compile(r"-?\d[\d. \xa0\u202f]*,\d+ ?[%€]?")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
+_NOT_A_NAME = re.compile(r"^[-$]?[\d.,/]+%?$|[?=+]|(\S+\s+){4}")
+"""A number, a question, a formula or a sentence."""
 
 
-def read_grid(grid: Iterable[tuple[str, Sequence[Any]]], named: Collection[str], *, delimited: bool) -> list[Row]:
-    """`grid` gives each row's place and cells. In delimited text, a cell beyond the header means a broken row."""
-    filled = ((place, cells) for place, cells in grid if is_filled(cells))
+class GridRow(NamedTuple):
+    place: str
+    cells: Sequence[Any]
+
+
+def read_grid(grid: Iterable[GridRow], named_columns: Collection[str], *, delimited: bool) -> list[Row]:
+    """The rows below the header. In delimited text, a row that is wider than the header is broken."""
+    filled = filled_rows(grid)
     top = list(islice(filled, HEADER_WITHIN))
     if not top:
         return []
-    index, _ = find_header([cells for _, cells in top], named)
-    header_place, header = top[index]
-    if index:
-        log.info("%s is the header; what is above it is left out", header_place)
-    names = _names(header_place, header)
-    rows, short = [], []
-    for place, cells in chain(top[index + 1 :], filled):
-        if cells == header:
+    header, body = _split_header(top, filled, named_columns)
+    names = _column_names(header)
+
+    rows = []
+    short_places = []
+    for place, cells in body:
+        if cells == header.cells:  # A header that is repeated on each page
             continue
-        if delimited and is_filled(cells[len(names) :]):
+        if delimited and _width(cells[len(names) :]):
             raise QarlError(
                 f"{place}: the row has {len(cells)} cells, but the header has {len(names)}. "
                 "Put double quotes around text that holds the separator."
             )
         if delimited and len(cells) < len(names):
-            short.append(place)
-        values = dict.fromkeys(filter(None, names))
-        for column, cell in enumerate(cells):
-            if column < len(names) and names[column]:
-                values[names[column]] = cell
-            elif not is_empty(cell):
-                values[f"column {column + 1}"] = cell
-        rows.append(make_row(place, values))
-    if short:
+            short_places.append(place)
+        rows.append(make_row(place, _by_name(names, cells)))
+
+    if short_places:
         log.warning(
-            "%s has fewer cells than the header (such rows: %d). Check that none is missing.", short[0], len(short)
+            "%s has fewer cells than the header (such rows: %d). Check that none is missing.",
+            short_places[0],
+            len(short_places),
         )
     if rows and _is_total(rows[-1]):
         log.info("%s is a total, and is left out", rows.pop().place)
     return rows
 
 
-def _names(place: str, header: Sequence[Any]) -> list[str]:
-    names = [as_text(cell) for cell in header]
+def filled_rows(grid: Iterable[GridRow]) -> Iterator[GridRow]:
+    return (row for row in grid if _width(row.cells))
+
+
+def header_score(cells: Sequence[Any], named_columns: Collection[str]) -> int:
+    """A point each for naming a prompt and an answer, and two for each column that the user named."""
+    names = [cell for cell in cells[:MAX_COLUMNS] if isinstance(cell, str)]
+    keys = set(map(key, names))
+    num_named = len(keys.intersection(map(key, named_columns)))
+    # One-letter names count only together, since they are also the answers of multiple-choice rows.
+    if not {"q", "a"} <= keys:
+        names = [name for name in names if len(core(name)) > 1]
+    return 2 * num_named + any(map(is_prompt_name, names)) + any(map(is_answer_name, names))
+
+
+def answer_cells(rows: list[Row], named_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
+    """The place and value of each cell that may be an answer."""
+    named_keys = set(map(key, named_columns))
+    for row in rows:
+        for name, cell in row.values.items():
+            if is_answer_name(name) or key(name) in named_keys or name.startswith("column "):
+                yield row.place, cell
+
+
+def warn_of_decimal_commas(rows: list[Row], named_columns: Collection[str], thousands_too: bool = False) -> None:
+    """`thousands_too` is for files from where 1,200 is as likely to be 1.2."""
+    for place, cell in answer_cells(rows, named_columns):
+        text = as_text(cell)
+        if _DECIMAL_COMMA.fullmatch(text) and (thousands_too or not _THOUSANDS.fullmatch(text)):
+            log.warning("%s: the answer %.40s is kept as written. If its comma is decimal, write a point.", place, text)
+            return
+
+
+def _split_header(
+    top: list[GridRow], rest: Iterator[GridRow], named_columns: Collection[str]
+) -> tuple[GridRow, Iterable[GridRow]]:
+    """The header and the rows below it. A table without a header gets one that numbers its columns."""
+    widths = Counter(_width(row.cells) for row in top)
+    [(usual_width, _)] = widths.most_common(1)
+
+    def is_full(row: GridRow) -> bool:
+        return _width(row.cells) >= usual_width
+
+    header = max(top, key=lambda row: (header_score(row.cells, named_columns), is_full(row)))
+    if not _names_a_prompt(header, named_columns):
+        later_rows = list(rest)
+        _refuse_late_header(later_rows, named_columns)
+        rest = iter(later_rows)
+        first = next(filter(is_full, top))
+        if any(_NOT_A_NAME.search(as_text(cell)[:200]) for cell in first.cells):
+            log.warning("%s is read as a problem, since no row names the columns.", first.place)
+            numbers = GridRow(first.place, [numbered_name(index) for index in range(len(first.cells))])
+            return numbers, chain(top[top.index(first) :], rest)
+    if header is not top[0]:
+        log.info("%s is the header; what is above it is left out", header.place)
+    return header, chain(top[top.index(header) + 1 :], rest)
+
+
+def _names_a_prompt(header: GridRow, named_columns: Collection[str]) -> bool:
+    wanted = {key(name) for name in named_columns}
+    wanted |= {key(name.partition(".")[0]) for name in named_columns}
+    names = map(as_text, header.cells[:MAX_COLUMNS])
+    return any(is_prompt_name(name) or key(name) in wanted for name in names)
+
+
+def _refuse_late_header(rows: list[GridRow], named_columns: Collection[str]) -> None:
+    for row in rows:
+        if header_score(row.cells, named_columns) >= 2:
+            raise QarlError(
+                f"{row.place} looks like the header, but the limit is the first {HEADER_WITHIN} rows "
+                "that are not empty. Remove the rows above it."
+            )
+
+
+def _column_names(header: GridRow) -> list[str]:
+    names = [as_text(cell) for cell in header.cells]
     while not names[-1]:
         names.pop()
     if len(names) > MAX_COLUMNS:
-        raise QarlError(f"{place}: {TOO_WIDE}")
-    for column, name in enumerate(names):
-        if name and name in names[:column]:
+        raise QarlError(f"{header.place}: {TOO_WIDE}")
+    for index, name in enumerate(names):
+        if name and name in names[:index]:
             if is_prompt_name(name) or is_answer_name(name):
-                raise QarlError(f"{place}: two columns are named {name}. Rename one.")
-            names[column] = f"{name} {column + 1}"
+                raise QarlError(f"{header.place}: two columns are named {name}. Rename one.")
+            names[index] = f"{name} {index + 1}"
     return names
 
 
+def _by_name(names: list[str], cells: Sequence[Any]) -> dict[str, Any]:
+    values = dict.fromkeys(filter(None, names))
+    for index, cell in enumerate(cells):
+        cell = mark_if_spoiled(cell)
+        if index < len(names) and names[index]:
+            values[names[index]] = cell
+        elif not is_empty(cell):
+            values[numbered_name(index)] = cell
+    return values
+
+
+def _width(cells: Sequence[Any]) -> int:
+    """How many cells hold anything."""
+    return sum(not is_empty(cell) for cell in cells)
+
+
 def _is_total(row: Row) -> bool:
-    first = next((value for value in row.values.values() if not is_empty(value)), "")
-    return key(as_text(first)) in ("total", "totals", "grand_total")
+    for value in row.values.values():
+        if not is_empty(value):
+            return key(as_text(value)) in ("total", "totals", "grand_total")
+    return False

@@ -1,0 +1,132 @@
+"""A column of references as final answers, with a word about those that a grader cannot be trusted with."""
+
+import logging
+import re
+from typing import Any
+
+from qarl.data.column_names import OPTIONS, key
+from qarl.data.new_readings import note_new_reading
+from qarl.data.references import answer_field, is_prose, marked_answer, read_reference
+from qarl.data.rows import as_text, is_empty, unpack, unpack_array
+from qarl.data.sheet_cells import SheetDate, SpoiledCell
+from qarl.data.table import Table
+from qarl.errors import QarlError
+
+log = logging.getLogger(__name__)
+
+_OWN_REWARD = "a reward of its own, as --reward FILE.py:FUNCTION, which gets the whole struct"
+_SHOWN_SPOILED = 5
+_PUZZLE_SHARE = 0.9
+"""A set is one of puzzles when this share of its rows are. An ordinary row may look like one by chance."""
+
+
+def unpack_lists(cells: list[Any]) -> list[Any]:
+    """Undo what saving as a table did: `['a', 'b']` is the list again. The interval `[1, 2]` stays text."""
+    values = [unpack_array(cell) if _is_bracketed(cell) else cell for cell in cells]
+    # No interval has one end, so such a list shows that the whole column held lists.
+    filled = [value for value in values if not is_empty(value)]
+    is_list_column = all(isinstance(value, list) for value in filled) and 1 in map(len, filled)
+    mended = []
+    for cell, value in zip(cells, values, strict=True):
+        is_spelled_list = isinstance(cell, str) and isinstance(value, list)
+        if is_spelled_list and (is_list_column or any(isinstance(item, str) for item in value)):
+            note_new_reading("An answer that spells out a list is now read as that list, without its brackets.")
+            mended.append(value)
+        else:
+            mended.append(cell)
+    return mended
+
+
+def final_answers(table: Table, cells: list[Any]) -> list[str]:
+    """Each row's answer, or "" where it has none."""
+    answers = []
+    spoiled = []
+    for row, cell in zip(table.rows, cells, strict=True):
+        answer = read_reference(cell)
+        if isinstance(cell, SpoiledCell):
+            spoiled.append(f"{row.place}: the answer {cell.strip():.20} is {cell.cause}")
+            if answer:
+                note_new_reading("A spreadsheet's error, or a date that it made of a fraction, is no longer an answer.")
+            answer = ""
+        answers.append(answer)
+    for message in spoiled[:_SHOWN_SPOILED]:
+        log.warning("%s, so the row has no answer. Mend the cell, format the column as text and save again.", message)
+    return answers
+
+
+def refuse_unusable(table: Table, cells: list[Any]) -> None:
+    """Stop at a reference from which a built-in grader would get no answer to compare with."""
+    for row, cell in zip(table.rows, cells, strict=True):
+        if isinstance(cell, SheetDate):
+            raise QarlError(
+                f"{row.place}: the answer is the date or time {cell}, as a spreadsheet makes of 1/2 or 3:4. "
+                "Format the column as text and type the answer again."
+            )
+        if isinstance(cell, dict) and cell and answer_field(cell) is None:
+            raise QarlError(
+                f"{row.place}: the answer has several fields ({', '.join(cell):.200}). "
+                f"Name one with --answer-column COLUMN.FIELD, or give the set {_OWN_REWARD}."
+            )
+
+
+def without_unmarked_solutions(table: Table, cells: list[Any], answers: list[str]) -> list[str]:
+    """Among worked solutions that mark their answers, one that marks none has no answer."""
+    num_marked = 0
+    unmarked = set()
+    for index, cell in enumerate(cells):
+        if isinstance(cell, str) and marked_answer(cell.strip()) is not None:
+            num_marked += 1
+        elif is_prose(answers[index]):
+            unmarked.add(index)
+    if 2 * num_marked >= len(cells):
+        return ["" if index in unmarked else answer for index, answer in enumerate(answers)]
+    if 2 * len(unmarked) > len(cells):
+        log.warning(
+            "%s: the answers look like worked solutions, with no #### or \\boxed{} to mark the result. "
+            "Name a column of final answers with --answer-column.",
+            table.label,
+        )
+    return answers
+
+
+def puzzle_warning(table: Table, column: str, questions: list[str], is_named: bool) -> str | None:
+    """What to tell the user if the references are not answers but the puzzles themselves, as in Countdown."""
+    structs = [unpack(cell) for cell in table.column(column)]
+    if key(column) == "target" and not is_named and not isinstance(structs[0], dict):
+        structs = [row.values for row in table.rows]  # The givens are columns beside the target.
+    num_puzzles = sum(map(_is_puzzle, structs, questions))
+    if num_puzzles < _PUZZLE_SHARE * len(structs):
+        return None
+    return (
+        f"{table.label}: {column} is a part of the puzzle, not its answer, so a built-in grader would pay for "
+        f"copying it or never pay. This set needs {_OWN_REWARD}. "
+        "If it does hold the answer, name that with --answer-column COLUMN or COLUMN.FIELD."
+    )
+
+
+def _is_puzzle(struct: Any, question: str) -> bool:
+    """Whether the answer is a number that the question gives, or a list of verdicts, beside a list of givens."""
+    field = answer_field(struct) if isinstance(struct, dict) else None
+    if field is None:
+        return False
+    answer = struct[field]
+    givens = []
+    for name, cell in struct.items():
+        value = unpack(cell)
+        if name != field and isinstance(value, list) and len(value) > 1 and key(name) not in OPTIONS:
+            givens.append(_words(as_text(value)))
+    if not givens:
+        return False
+    question_words = set(_words(question))
+    number = as_text(answer).removeprefix("-")
+    is_given = number.isdigit() and number in question_words
+    is_verdicts = isinstance(answer, list) and all(isinstance(item, bool) for item in answer)
+    return (is_given or is_verdicts) and any(map(question_words.issuperset, givens))
+
+
+def _words(text: str) -> list[str]:
+    return re.findall(r"\w+", text)
+
+
+def _is_bracketed(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith("[")

@@ -1,0 +1,209 @@
+"""Find the options of multiple-choice rows, and write them under the question."""
+
+import hashlib
+import json
+import logging
+import re
+from string import ascii_uppercase as LETTERS
+from typing import Any, NamedTuple
+
+from qarl.data.column_names import OPTIONS, key
+from qarl.data.new_readings import note_new_reading
+from qarl.data.rows import as_lines, as_text, is_empty, unpack, unpack_array
+from qarl.data.table import Table
+
+log = logging.getLogger(__name__)
+
+LABELLED = re.compile(r"\(?(?P<label>[A-Za-z]) ?(?:[):]|\.(?=\s))\s*(?P<text>.*)", re.DOTALL)
+"""One option with its letter: `(A) red`."""
+
+_MARKER = re.compile(r"(?:^|(?<=\s))\(?(?P<label>[A-Ja-j]) ?(?:\)|[.:](?=\s))")
+"""A letter among options that are written in one text: `A) 1, B) 2`."""
+
+_LETTER_ANSWER = re.compile(r"\(?[A-Ja-j][).]?|[A-J]([,; ]*[A-J])+")
+_COLUMN_PREFIXES = ("", "option_", "choice_", "answer_", "option", "choice", "op")
+_DISTRACTOR = re.compile(r"(distractor|(incorrect|wrong)(_?(answer|option|choice))?)s?_?\d*")
+_NO_OPTIONS = {"", "none", "null", "nan", "n/a", "-", "[]", "{}"}
+_MOST_CANDIDATES = 500
+
+
+class Options(NamedTuple):
+    texts: list[str]
+    labels: list[str]
+    """The set's own labels, if it has any."""
+
+
+class OptionColumns(NamedTuple):
+    names: list[str]
+    rows: list[Options | None]
+    """None for a row that has no options, or none that can be told apart."""
+
+
+def find_options(table: Table) -> OptionColumns:
+    candidates = table.called(OPTIONS)
+    for name in candidates:
+        rows = [_read_options(cell) for cell in table.column(name)]
+        if any(rows):
+            return OptionColumns([name], rows)
+    if columns := _column_for_each_option(table):
+        rows = []
+        for cells in zip(*map(table.column, columns.values()), strict=True):
+            rows.append(_read_options(dict(zip(columns, cells, strict=True))))
+        return OptionColumns(list(columns.values()), rows)
+    unreadable = [name for name in candidates if any(map(_as_written, table.column(name)))]
+    return OptionColumns(unreadable[:1], [None] * len(table.rows))
+
+
+def distractor_columns(table: Table) -> list[str]:
+    """The columns of wrong answers, in sets such as SciQ and GPQA that list no options."""
+    return [name for name in table.columns if _DISTRACTOR.fullmatch(key(name)) and table.has(name)]
+
+
+def shuffle_options(question: str, right: Any, distractors: list[Any]) -> Options | None:
+    """The right answer among the wrong ones. A hash orders them, so the row alone decides its letter."""
+    texts = [as_text(right)]
+    for cell in map(unpack_array, distractors):
+        texts.extend(map(as_text, cell if isinstance(cell, list) else [cell]))
+    distinct = sorted(set(texts) - {""})
+    if is_empty(right) or not 2 <= len(distinct) <= len(LETTERS):
+        return None
+
+    def order(text: str) -> bytes:
+        return hashlib.sha256(json.dumps([question, distinct, text]).encode()).digest()
+
+    note_new_reading("The right and wrong answers are now lettered options in the prompt, and the answer is a letter.")
+    return Options(sorted(distinct, key=order), list(LETTERS[: len(distinct)]))
+
+
+def unread_options(table: Table, found: OptionColumns) -> list[str]:
+    """For each row, the text of options that could not be told apart. It goes into the prompt as it is."""
+    texts = []
+    for options, *cells in zip(found.rows, *map(table.column, found.names), strict=True):
+        texts.append("" if options else "\n".join(filter(None, map(_as_written, cells))))
+    places = [row.place for row, text in zip(table.rows, texts, strict=True) if text]
+    if places:
+        log.warning(
+            "%s: the options cannot be told apart, so they go into the prompt as they are written (such rows: %d). "
+            "Give them as a list to have them lettered.",
+            places[0],
+            len(places),
+        )
+    return texts
+
+
+def with_options(question: str, options: Options | None, unread: str) -> str:
+    """The question followed by its options, unless it lists them already."""
+    if options is None:
+        if unread in question:
+            return question
+        note_new_reading("Options that cannot be told apart now go into the prompt as they are written.")
+        return f"{question}\n{unread}"
+    lines = [question]
+    is_listed = True
+    for letter, text in zip(LETTERS, options.texts, strict=False):
+        lines.append(f"{letter}. {text}")
+        is_listed &= any(f"{letter}{mark} {text}" in question for mark in ".):")
+    return question if is_listed else "\n".join(lines)
+
+
+def _column_for_each_option(table: Table) -> dict[str, str]:
+    """Columns such as `A`, `B`, `C` or `Option 1`, `Option 2`, by their labels."""
+    by_key = {key(name): name for name in table.columns}
+    for prefix in _COLUMN_PREFIXES:
+        fewest = 2 if prefix.startswith(("op", "choice")) else 3
+        for labels in (LETTERS, "123456789") if prefix else (LETTERS,):
+            columns = {}
+            for label in labels:
+                if prefix + label.lower() not in by_key:
+                    break
+                columns[label] = by_key[prefix + label.lower()]
+            # Bare columns named a, b and c are as likely to be a problem's numbers.
+            if len(columns) >= fewest and (prefix or _has_letter_column(table)):
+                return columns
+    return {}
+
+
+def _has_letter_column(table: Table) -> bool:
+    for name in table.columns:
+        texts = [as_text(cell) for cell in table.column(name) if not is_empty(cell)]
+        if texts and all(map(_LETTER_ANSWER.fullmatch, texts)):
+            return True
+    return False
+
+
+def _read_options(cell: Any) -> Options | None:
+    items, labels = _items_and_labels(unpack_array(cell))
+    if not isinstance(items, list) or not 2 <= len(items) <= len(LETTERS):
+        return None
+    texts = list(map(as_text, items))
+    matches = list(filter(None, map(LABELLED.fullmatch, texts)))
+    if len(matches) == len(texts) and _in_order(matches):
+        texts = [match["text"] for match in matches]
+    if not isinstance(labels, list) or len(labels) != len(texts):
+        labels = []
+    return Options(texts, list(map(as_text, labels)))
+
+
+def _items_and_labels(value: Any) -> tuple[Any, Any]:
+    if isinstance(value, str):
+        return _split_text(value), []
+    # ARC: {"text": [...], "label": [...]}
+    if isinstance(value, dict) and isinstance(value.get("text"), list):
+        return value["text"], value.get("label")
+    # {"A": ..., "B": ...}
+    if isinstance(value, dict) and all(len(label) == 1 for label in value):
+        labels = sorted(label for label in value if not is_empty(value[label]))
+        return [value[label] for label in labels], labels
+    # [{"label": "A", "text": ...}, ...]
+    if isinstance(value, list) and all(isinstance(item, dict) and "text" in item for item in value):
+        labels = [item["label"] for item in value if "label" in item]
+        return [item["text"] for item in value], labels
+    return value, []
+
+
+def _split_text(text: str) -> list[str]:
+    """The options of `A) 1, B) 2`, on one line or on several."""
+    markers = list(_MARKER.finditer(text))
+    if not _in_order(markers):
+        markers = _without_lookalikes(text, markers)
+        if len(markers) > 1:
+            note_new_reading("Options with a lone letter in their text, such as (a + b), are now in the prompt.")
+    ends = [marker.start() for marker in markers[1:]] + [len(text)]
+    options = []
+    for marker, end in zip(markers, ends, strict=False):
+        options.append(text[marker.end() : end].strip().rstrip(",; "))
+    return options
+
+
+def _without_lookalikes(text: str, candidates: list[re.Match[str]]) -> list[re.Match[str]]:
+    """The true markers, which run A, B, C in one style and outside brackets: not the `b)` of `2(a + b)`."""
+    first, *others = candidates[:_MOST_CANDIDATES]
+    if first["label"] not in "Aa" or text[: first.start()].strip():
+        return []
+    markers = [first]
+    for candidate in others:
+        last = markers[-1]
+        option = text[last.end() : candidate.start()]
+        in_brackets = option.count("(") + option.count("[") > option.count(")") + option.count("]")
+        if in_brackets or candidate[0] != first[0].replace(first["label"], candidate["label"]):
+            continue
+        step = ord(candidate["label"]) - ord(last["label"])
+        if step == 1:
+            markers.append(candidate)
+        elif 1 < step < 10:
+            return []  # A letter is missing, so the text is not understood.
+    return markers
+
+
+def _in_order(matches: list[re.Match[str]]) -> bool:
+    labels = "".join(match["label"] for match in matches)
+    return labels.upper() == LETTERS[: len(labels)]
+
+
+def _as_written(cell: Any) -> str:
+    """A cell's text, if it could be options. A struct such as {"timeout": 3} holds settings."""
+    value = unpack(cell)
+    if isinstance(value, dict) and sum(isinstance(item, str | list) for item in value.values()) < 2:
+        return ""
+    text = as_lines(value)
+    return "" if text.casefold() in _NO_OPTIONS else text
