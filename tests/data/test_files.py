@@ -263,3 +263,17 @@ def test_a_damaged_file_gives_problems_or_a_message_and_never_a_traceback(read, 
         assert all(
             prompt and answer for prompt, answer in read(name, content[:position] + junk + content[position + 2 :])
         )
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_commas_in_the_prose_of_a_file_without_a_header_separate_nothing(read, separator):
+    pairs = [("Kim has 3, Al has 4. Sum?", "7"), ("Add 1, 2", "3")]
+    assert read("a.txt", delimited(pairs, delimiter=separator)) == pairs
+
+
+def test_a_first_row_that_could_be_a_header_is_a_problem_when_columns_are_given_by_number(read):
+    text = "France,Paris\nPeru,Lima\n"
+    with pytest.raises(QarlError, match="'column 1'"):
+        read("a.csv", text)
+    assert read("a.csv", text, prompt_column="column 1") == [("France", "Paris"), ("Peru", "Lima")]
+    assert read("a.csv", ",answer\nAdd 1 + 2,3\n", prompt_column="column 1") == [("Add 1 + 2", "3")]

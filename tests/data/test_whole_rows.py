@@ -79,6 +79,8 @@ def test_distractors_become_options_in_an_order_that_the_row_alone_decides(wrong
         ("A. $2a + b$ B. $2(a + b)$ C. $a$", ["$2a + b$", "$2(a + b)$", "$a$"]),
         ("a ) 2 ( a + b ) , b ) 3 , c ) none", ["2 ( a + b )", "3", "none"]),
         ("(A) f (a) (B) vitamin C. only (C) both (A) and (B)", ["f (a)", "vitamin C. only", "both (A) and (B)"]),
+        ("A)21,B)22,C)23", ["21", "22", "23"]),
+        ("(A)f(a)(B)2.5(C)x", ["f(a)", "2.5", "x"]),
         ("['x' \"y's\"\n 'z']", ["x", "y's", "z"]),
     ],
 )

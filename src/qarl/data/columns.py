@@ -18,7 +18,7 @@ def infer_prompt(table: Table) -> list[str]:
         return [table.columns[-2]]
     candidates = _best_called(table, names.PROMPT_RANKING)
     if not candidates:
-        raise table.lacks("prompt column", "Name one with --prompt-column.")
+        raise table.lacks("prompt column", "Name one with --prompt-column ('column 1' if there is no header).")
     if list(map(core, candidates)) == ["instruction", "input"]:
         return candidates
     question = _choose(table, candidates, as_text, "prompt")

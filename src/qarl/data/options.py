@@ -4,6 +4,7 @@ import hashlib
 import json
 import logging
 import re
+from itertools import islice
 from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
@@ -19,6 +20,8 @@ LABELLED = re.compile(r"\(?(?P<label>[A-Za-z]) ?(?:[):]|\.(?=\s))\s*(?P<text>.*)
 
 _MARKER = re.compile(r"(?:^|(?<=\s))\(?(?P<label>[A-Ja-j]) ?(?:\)|[.:](?=\s))")
 """A letter among options that are written in one text: `A) 1, B) 2`."""
+_TIGHT_MARKER = re.compile(r"(?:(?<![^\s,;])|\()(?P<label>[A-Ja-j]) ?[).:]")
+"""The same with no spaces, as in `A)1,B)2`. Much else looks like this."""
 
 _LETTER_ANSWER = re.compile(r"\(?[A-Ja-j][).]?|[A-J]([,; ]*[A-J])+")
 _COLUMN_PREFIXES = ("", "option_", "choice_", "answer_", "option", "choice", "op")
@@ -164,10 +167,10 @@ def _items_and_labels(value: Any) -> tuple[Any, Any]:
 def _split_text(text: str) -> list[str]:
     """The options of `A) 1, B) 2`, on one line or on several."""
     markers = list(_MARKER.finditer(text))
-    if not _in_order(markers):
-        markers = _without_lookalikes(text, markers)
+    if len(markers) < 2 or not _in_order(markers):
+        markers = _markers_in_sequence(text)
         if len(markers) > 1:
-            note_new_reading("Options with a lone letter in their text, such as (a + b), are now in the prompt.")
+            note_new_reading("Options in one text that were left out of the prompt are now in it.")
     ends = [marker.start() for marker in markers[1:]] + [len(text)]
     options = []
     for marker, end in zip(markers, ends, strict=False):
@@ -175,17 +178,18 @@ def _split_text(text: str) -> list[str]:
     return options
 
 
-def _without_lookalikes(text: str, candidates: list[re.Match[str]]) -> list[re.Match[str]]:
-    """The true markers, which run A, B, C in one style and outside brackets: not the `b)` of `2(a + b)`."""
-    first, *others = candidates[:_MOST_CANDIDATES]
-    if first["label"] not in "Aa" or text[: first.start()].strip():
+def _markers_in_sequence(text: str) -> list[re.Match[str]]:
+    """The markers that run A, B, C in one style and outside brackets: not the `b)` of `2(a + b)`."""
+    first = _TIGHT_MARKER.match(text, len(text) - len(text.lstrip()))
+    if not first or first["label"] not in "Aa":
         return []
     markers = [first]
-    for candidate in others:
+    for candidate in islice(_TIGHT_MARKER.finditer(text, first.end()), _MOST_CANDIDATES):
         last = markers[-1]
         option = text[last.end() : candidate.start()]
         in_brackets = option.count("(") + option.count("[") > option.count(")") + option.count("]")
-        if in_brackets or candidate[0] != first[0].replace(first["label"], candidate["label"]):
+        in_style = candidate[0] == first[0].replace(first["label"], candidate["label"])
+        if in_brackets or not in_style:
             continue
         step = ord(candidate["label"]) - ord(last["label"])
         if step == 1:

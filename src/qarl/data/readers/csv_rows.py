@@ -16,6 +16,7 @@ from qarl.errors import QarlError
 _SEPARATORS = ",;\t|"
 _DECLARED_SEPARATOR = re.compile(r'"?sep=(.)"?\s*', re.IGNORECASE)
 """Excel's way to name the separator, on the first line."""
+_PROSE_PUNCTUATION = re.compile(r"[,;|] ")
 
 # The sniffer is slow, so it gets only a sample from the top of the file.
 _TOP_LINES = 200
@@ -43,12 +44,10 @@ def read_csv(file: DataFile) -> list[Row]:
 
 def _sniff_separator(file: DataFile, lines: list[str]) -> str:
     top = "".join(lines[:_TOP_LINES])[:_SAMPLE_CHARACTERS]
-    header = _header_line(top, file.named_columns)
+    # The commas and bars of prose mislead the sniffer, so it gets the header alone if there is one.
+    sample = _header_line(top, file.named_columns) or _PROSE_PUNCTUATION.sub("", top)
+    dialect = clevercsv.Sniffer().detect(sample, delimiters=_SEPARATORS)
     usual = "\t" if file.suffix == ".tsv" else ","
-    # The sniffer gets the header alone, since titles and problems are prose, whose commas and bars mislead it.
-    # Without a header, a .tsv file is taken at its word.
-    candidates = usual if usual == "\t" and not header else _SEPARATORS
-    dialect = clevercsv.Sniffer().detect(header or top, delimiters=candidates)
     return (dialect and dialect.delimiter) or usual  # A table of one column shows no separator.
 
 

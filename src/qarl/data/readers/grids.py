@@ -111,7 +111,7 @@ def _split_header(
         _refuse_late_header(later_rows, named_columns)
         rest = iter(later_rows)
         first = next(filter(is_full, top))
-        if any(_NOT_A_NAME.search(as_text(cell)[:200]) for cell in first.cells):
+        if _is_a_problem(first, named_columns):
             log.warning("%s is read as a problem, since no row names the columns.", first.place)
             numbers = GridRow(first.place, [numbered_name(index) for index in range(len(first.cells))])
             return numbers, chain(top[top.index(first) :], rest)
@@ -123,8 +123,21 @@ def _split_header(
 def _names_a_prompt(header: GridRow, named_columns: Collection[str]) -> bool:
     wanted = {key(name) for name in named_columns}
     wanted |= {key(name.partition(".")[0]) for name in named_columns}
-    names = map(as_text, header.cells[:MAX_COLUMNS])
+    names = list(map(as_text, header.cells[:MAX_COLUMNS]))
+    if header_score(header.cells, named_columns):
+        # A header may leave a column unnamed, which the user then gives by its number.
+        names = [name or numbered_name(index) for index, name in enumerate(names)]
     return any(is_prompt_name(name) or key(name) in wanted for name in names)
+
+
+def _is_a_problem(first: GridRow, named_columns: Collection[str]) -> bool:
+    """Whether a table's first row is no header: by its cells, or because the user gave its columns by number."""
+    named_keys = set(map(key, named_columns))
+    for index, cell in enumerate(first.cells[:MAX_COLUMNS]):
+        text = as_text(cell)[:200]
+        if text and (key(numbered_name(index)) in named_keys or _NOT_A_NAME.search(text)):
+            return True
+    return False
 
 
 def _refuse_late_header(rows: list[GridRow], named_columns: Collection[str]) -> None:
