@@ -75,6 +75,7 @@ class _Measured(Exception):
 
 def time_the_parts() -> Counter[str]:
     """Wrap each kernel with a timer. Time goes to the outermost part, and the count starts with the step."""
+    from qarl.kernels import products
     from qarl.kernels.select import select_kernels
     from qarl.learn.optimizer import Optimizer
     from qarl.model.weights import Weights
@@ -83,7 +84,7 @@ def time_the_parts() -> Counter[str]:
     spent = Counter[str]()
     running: list[str] = []
 
-    def wrap(owner: type, method: str, label: str | Callable[..., str]) -> None:
+    def wrap(owner: object, method: str, label: str | Callable[..., str]) -> None:
         original = getattr(owner, method)
 
         def timed(*args: Any, **keywords: Any) -> Any:
@@ -103,8 +104,10 @@ def time_the_parts() -> Counter[str]:
         wrap(type(kernels), method, f"forward {method}")
     for method in ("quantize", "dequantize", "unpack"):
         wrap(type(kernels), method, "backward dequantizing")
-    for method in ("matmul", "add_product", "attention", "rms_norm", "swiglu", "score"):
+    for method in ("attention", "rms_norm", "swiglu", "score"):
         wrap(type(kernels.gradients), method, f"backward {method}")
+    wrap(products, "_matmul", "backward matmul")
+    wrap(products, "_add_product", "backward add_product")
     wrap(Optimizer, "step", "optimizer")
     for method in ("quantize", "flipped_since"):
         wrap(Weights, method, "requantizing and packing")

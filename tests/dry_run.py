@@ -1,7 +1,6 @@
 """The Triton backend at real models' shapes, on tensors that hold no values. Kernels are compiled, and not run."""
 
 from contextlib import contextmanager
-from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -10,40 +9,25 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from qarl.kernels.cuda.backend import TritonKernels
-from qarl.model.config import Experts, ModelConfig
+from qarl.kernels.heads import AttentionHeads
+from qarl.model.config import ModelConfig
 from qarl.model.masters import Adapters, Masters
 from qarl.model.plan import make_plan
+from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
-from qarl.records import Heads
 
-# One layer of each, since the rest have the same shapes.
-QWEN3_8B = ModelConfig(
-    family="qwen3",
-    vocabulary=151936,
-    width=4096,
-    mlp_width=12288,
-    layers=1,
-    heads=Heads(32, 8, 128, 128**-0.5),
-    eps=1e-6,
-    positions=64,
-    rope={"rope_theta": 1e6},
-    tied=False,
-    biased=frozenset(),
-    qk_norm=True,
-    experts=None,
-    embedding_multiplier=1.0,
-    residual_multiplier=1.0,
-    logits_divisor=1.0,
-)
-QWEN3_30B_A3B = replace(
-    QWEN3_8B,
-    family="qwen3_moe",
-    width=2048,
-    heads=Heads(32, 4, 128, 128**-0.5),
-    experts=Experts(count=128, top_k=8, width=768, renormalize=True, layers=frozenset({0})),
-)
+
+def one_layer(hidden_size, num_kv_heads, mlp):
+    """The other layers of a model have the same shapes."""
+    heads = AttentionHeads(32, num_kv_heads, 128, 128**-0.5)
+    attention = AttentionSpec(heads, RopeSpec(128, 64, 1e6), qk_norm=True)
+    return ModelConfig("qwen3", 151936, hidden_size, 64, 1e-6, False, (LayerSpec(attention, mlp),))
+
+
+QWEN3_8B = one_layer(4096, 8, MlpSpec(12288))
+QWEN3_30B_A3B = one_layer(2048, 4, MoeSpec(768, num_experts=128, top_k=8, renormalize=True))
 MODELS = {"Qwen3-8B": QWEN3_8B, "Qwen3-30B-A3B": QWEN3_30B_A3B}
 KERNELS = TritonKernels(torch.device("meta"))
 

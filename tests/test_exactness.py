@@ -27,9 +27,16 @@ def build(path, kernels, **quantization):
     folder = ModelFolder(path)
     masters = Masters(folder, kernels)
     plan = make_plan(folder.config, QuantSettings(**quantization))
-    model = Transformer(Weights.quantize(folder.config, plan, kernels, masters), masters)
-    model.new_cache = lambda pages: kernels.new_cache(pages, folder.config.heads).fill_(torch.nan)
-    return model, masters
+    return quantized(folder.config, plan, kernels, masters), masters
+
+
+def quantized(config, plan, kernels, masters):
+    """Its caches start as NaN, so that reading a slot that was never written shows."""
+    model = Transformer(Weights.quantize(config, plan, kernels, masters), masters)
+    for layer in model.layers:
+        new_cache = layer.mixer.new_cache
+        layer.mixer.new_cache = lambda pages, new_cache=new_cache: new_cache(pages).fill_(torch.nan)
+    return model
 
 
 def sample(model, tokens=6, temperature=0.6, samples=2, **settings):
@@ -53,7 +60,7 @@ def test_every_scheme_and_family_is_exact_before_and_after_an_update(kernels, ti
     torch.cat(response_logprobs(model, before, 0.6)).sum().backward()
     for parameter in masters.parameters.values():
         parameter.data -= 0.01 * parameter.grad.sign()
-    model = Transformer(Weights.quantize(model.config, model.weights.plan, model.kernels, masters), masters)
+    model = quantized(model.config, model.weights.plan, kernels, masters)
     assert not learner_agrees(model, before)
     assert learner_agrees(model, sample(model)[0])
 
@@ -70,7 +77,7 @@ def test_scheduling_threads_and_packing_change_no_bit(kernels, tiny_model, famil
     model, _ = build(tiny_model(family, tied_routers=True), kernels, scheme=scheme)
     with threads(2):
         plain, _ = sample(model, 36, 1.3)
-    seven_pages = 7.5 * model.new_cache(1).nbytes * len(model.layers) / 2**30
+    seven_pages = 7.5 * sum(cache.nbytes for cache in model.new_caches(1)) / 2**30
     for count, settings in [(1, {"prefill_tokens": 5, "rollout_batch": 3}), (5, {"kv_cache_gib": seven_pages})]:
         with threads(count):
             rollouts, scheduler = sample(model, 36, 1.3, **settings)

@@ -84,18 +84,3 @@ class Segment:
 
 def pages_for(tokens: int) -> int:
     return -(-tokens // PAGE_SIZE)
-
-
-@dataclass(frozen=True)
-class Heads:
-    """The shape of attention."""
-
-    queries: int
-    keys: int
-    size: int
-    scale: float
-
-    @property
-    def widths(self) -> list[int]:
-        """Of the queries, keys and values in one row."""
-        return [self.queries * self.size, self.keys * self.size, self.keys * self.size]

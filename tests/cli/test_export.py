@@ -55,9 +55,8 @@ def dense_run(tiny_model, tmp_path_factory):
 def unpacked(model):
     """Each matrix as the sampler's kernels hold it."""
     for layer in model.weights.linears.values():
-        whole, start = model.kernels.unpack(layer.weight), 0
-        for name, width in layer.widths.items():
-            rows = slice(start, start := start + width)
+        whole = model.kernels.unpack(layer.weight)
+        for name, rows in layer.outputs.items():
             scales = None if whole.scales is None else whole.scales[..., rows, :]
             yield name, QuantizedWeight(whole.codes[..., rows, :], scales, whole.scheme)
 
@@ -75,7 +74,7 @@ def assert_same_weights(theirs, ours):
         if name == ours.config.head:
             found = theirs.lm_head.weight
         else:
-            [piece] = pieces(ours.config, f"{name}.weight", published=False)
+            [piece] = pieces(f"{name}.weight", ours.config.shapes, ours.config.layouts.in_memory)
             found = theirs.get_parameter(piece.stored)[piece.stored_part]
         assert torch.equal(found, dequantize(weight, torch.bfloat16)), name
     assert same_bits(theirs.model.embed_tokens.weight, ours.weights.embedding)
@@ -134,8 +133,9 @@ def stored_names(config, name):
     layer, _, kind = name.partition(".mlp.experts.")
     if not kind:
         return {"lm_head.weight" if name == config.head else f"{name}.weight": ...}
-    block = "block_sparse_moe" if config.family == "granitemoe" else "mlp"
-    return {f"{layer}.{block}.experts.{index}.{kind}.weight": index for index in range(config.experts.count)}
+    block = "block_sparse_moe" if config.model_type == "granitemoe" else "mlp"
+    num_experts = config.projections[name][0]
+    return {f"{layer}.{block}.experts.{index}.{kind}.weight": index for index in range(num_experts)}
 
 
 def assert_same_codes(folder, model):

@@ -15,8 +15,9 @@ import triton.language as tl  # noqa: E402
 from dry_run import KERNELS, MODELS, QWEN3_30B_A3B, build, compiling  # noqa: E402
 
 from qarl.kernels.batch import TokenBatch  # noqa: E402
+from qarl.kernels.heads import AttentionHeads  # noqa: E402
 from qarl.quant.formats import SCHEMES  # noqa: E402
-from qarl.records import Heads, Segment, pages_for  # noqa: E402
+from qarl.records import Segment, pages_for  # noqa: E402
 from qarl.sample.sampling import Sampling, draw  # noqa: E402
 
 # The most shared memory that one block can have. sm_86 has as little as sm_89.
@@ -38,7 +39,7 @@ def meta(*shape, dtype=torch.bfloat16):
 @torch.no_grad()
 def sample(model, tokens):
     batch = TokenBatch.of([Segment([0] * tokens, 0, tokens, list(range(pages_for(tokens))))], KERNELS.device)
-    hidden = model.forward(batch, [model.new_cache(pages_for(tokens))], meta(tokens, dtype=torch.int64))
+    hidden = model.forward(batch, model.new_caches(pages_for(tokens)), meta(tokens, dtype=torch.int64))
     draw(model, model.logits(hidden), meta(tokens, dtype=torch.float64), Sampling())
 
 
@@ -97,7 +98,7 @@ def test_every_kernel_of_a_model_compiles_and_fits_the_card(name, card, scheme):
 @pytest.mark.parametrize(("card", "scheme"), [(c, s) for c, s in TARGETS if c != 89 or s == "fp8"])
 def test_the_experts_gemm_of_each_scheme_uses_its_tensor_cores(card, scheme):
     with compiling(card) as binaries:
-        experts = build(QWEN3_30B_A3B, scheme)[0].layers[0][1].gate_up.weight
+        experts = build(QWEN3_30B_A3B, scheme)[0].layers[0].mlp.gate_up.weight
         KERNELS.gemm(meta(3, 2048), experts, meta(129, dtype=torch.int32))
     check(set(binaries), card, scheme)
 
@@ -121,10 +122,18 @@ def test_rows_that_start_off_alignment_run_the_same_binary():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("card", SHARED_KIB)
-@pytest.mark.parametrize("heads", [Heads(9, 3, 64, 1), Heads(7, 1, 24, 1), Heads(4, 2, 6, 1), Heads(8, 1, 256, 1)])
+@pytest.mark.parametrize(
+    "heads",
+    [
+        AttentionHeads(9, 3, 64, 1),
+        AttentionHeads(7, 1, 24, 1),
+        AttentionHeads(4, 2, 6, 1),
+        AttentionHeads(8, 1, 256, 1),
+    ],
+)
 def test_attention_compiles_for_other_heads(card, heads):
     batch = TokenBatch.of([Segment([0], 0, 1, [0])], KERNELS.device)
-    qkv, rope = meta(1, sum(heads.widths)), meta(1, heads.size, dtype=torch.float32)
+    qkv, rope = meta(1, sum(heads.qkv_sizes)), meta(1, heads.head_dim, dtype=torch.float32)
     with compiling(card) as binaries:
         KERNELS.attention(qkv, rope, batch, KERNELS.new_cache(1, heads), heads)
     check(binaries, card)

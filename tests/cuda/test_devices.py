@@ -14,7 +14,7 @@ if triton.knobs.runtime.interpret:
 
 from dry_run import MODELS, QWEN3_8B, build, skipping_launches  # noqa: E402
 
-from qarl.kernels import gradients  # noqa: E402
+from qarl.kernels import products  # noqa: E402
 from qarl.learn import optimizer  # noqa: E402
 from qarl.learn.optimizer_settings import OptimizerSettings  # noqa: E402
 from qarl.model.packing import response_states  # noqa: E402
@@ -57,7 +57,7 @@ def test_a_recorded_step_never_touches_the_host(name, sampling):
             scores = step()
         return lambda: scores
 
-    decoder = ReplayedDecoder(model, [model.new_cache(3)], Sampling(**sampling), record, spare_page=2, table_width=2)
+    decoder = ReplayedDecoder(model, model.new_caches(3), Sampling(**sampling), record, spare_page=2, table_width=2)
     with torch.inference_mode():
         scores = decoder.step([Segment([5], 3, 3, [0, 1])], [0.5])
     assert all(part.is_meta and part.shape == (1,) for part in scores)
@@ -67,7 +67,7 @@ def test_a_recorded_step_never_touches_the_host(name, sampling):
 @pytest.mark.parametrize(("name", "lora_rank"), [("Qwen3-8B", 0), ("Qwen3-8B", 8), ("Qwen3-30B-A3B", 0)])
 def test_an_update_mixes_no_devices(name, lora_rank, monkeypatch):
     # The two places where an update reads from the device.
-    monkeypatch.setattr(gradients, "_expert_rows", lambda offsets: [(0, slice(0, 2))])
+    monkeypatch.setattr(products, "_expert_rows", lambda offsets: [(0, slice(0, 2))])
     monkeypatch.setattr(optimizer, "_total_norm", lambda grads: 2.0)
     rollouts = [Rollout([1, 2, 3], tokens, torch.empty(0), "", True) for tokens in ([4, 5, 6], [7, 8])]
     model, masters = build(MODELS[name], "w8a8", lora_rank)

@@ -5,9 +5,9 @@ import json
 
 import pytest
 import torch
-from qarl import cli
 
 import qarl
+from qarl import cli
 from qarl.cli import doctor
 from qarl.errors import QarlError
 from qarl.evaluate import scheme_costs

@@ -64,7 +64,7 @@ def assert_holds(theirs, ours):
     """vLLM fuses the same projections as we do, so each of our GEMMs must be one of its parameters, in every value."""
     held = {name.replace("block_sparse_moe", "mlp"): value for name, value in theirs.named_parameters()}
     for linear in ours.weights.linears.values():
-        block, _, kind = next(iter(linear.widths)).rpartition(".")
+        block, _, kind = next(iter(linear.outputs)).rpartition(".")
         if linear.weight is ours.head.weight:
             name = "lm_head." if any(name.startswith("lm_head") for name in held) else "model.embed_tokens."
         elif block.endswith("experts"):

@@ -9,11 +9,19 @@ from backends import same_bits, threads
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.backend import CpuKernels
-from qarl.records import Heads, Segment, pages_for
+from qarl.kernels.heads import AttentionHeads
+from qarl.records import Segment, pages_for
 
 PAGES = 32
 shapes = pytest.mark.parametrize(
-    "heads", [Heads(9, 3, 64, 0.125), Heads(7, 1, 24, 0.3), Heads(2, 2, 128, 0.09), Heads(4, 2, 6, 1.0)], ids=str
+    "heads",
+    [
+        AttentionHeads(9, 3, 64, 0.125),
+        AttentionHeads(7, 1, 24, 0.3),
+        AttentionHeads(2, 2, 128, 0.09),
+        AttentionHeads(4, 2, 6, 1.0),
+    ],
+    ids=str,
 )
 
 
@@ -23,8 +31,8 @@ class Group:
     def __init__(self, heads, prompt, responses):
         torch.manual_seed(0)
         self.heads, self.lengths = heads, [prompt, *responses]
-        self.qkv = [torch.randn(length, sum(heads.widths)).bfloat16() for length in self.lengths]
-        angles = torch.rand(prompt + max(responses), heads.size // 2) * 6
+        self.qkv = [torch.randn(length, sum(heads.qkv_sizes)).bfloat16() for length in self.lengths]
+        angles = torch.rand(prompt + max(responses), heads.head_dim // 2) * 6
         self.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def place(self, seed):
@@ -52,12 +60,14 @@ class Group:
         results = []
         for response in [prompt[:0], *responses]:
             rows = torch.cat([prompt, response])
-            q, k, v = (part.unflatten(1, (-1, heads.size)).transpose(0, 1) for part in rows.split(heads.widths, 1))
+            q, k, v = (
+                part.unflatten(1, (-1, heads.head_dim)).transpose(0, 1) for part in rows.split(heads.qkv_sizes, 1)
+            )
             turn = torch.complex(*self.rope[: len(rows)].double().chunk(2, 1))
             q, k = (torch.complex(*part.chunk(2, -1)) * turn for part in (q, k))
             q, k = (torch.cat([part.real, part.imag], -1) for part in (q, k))
             q, k = (part + (part.bfloat16() - part).detach() for part in (q, k))
-            k, v = (part.repeat_interleave(heads.queries // heads.keys, 0) for part in (k, v))
+            k, v = (part.repeat_interleave(heads.num_heads // heads.num_kv_heads, 0) for part in (k, v))
             scores = q @ k.mT * heads.scale + torch.full((len(rows), len(rows)), -torch.inf).triu(1)
             results.append((scores.softmax(-1) @ v).transpose(0, 1).flatten(1)[len(prompt) if results else 0 :])
         return torch.cat(results)
@@ -116,17 +126,17 @@ def test_the_gradient_matches_autograd_in_float64(kernels, heads):
     result.backward(grad.double())
     batch = group.batch(group.whole(), device)
     ours = kernels.gradients.attention(grad.to(device), qkv.to(device), group.rope.to(device), batch, heads).cpu()
-    for part, expected in zip(ours.split(heads.widths, 1), leaf.grad.split(heads.widths, 1), strict=True):
+    for part, expected in zip(ours.split(heads.qkv_sizes, 1), leaf.grad.split(heads.qkv_sizes, 1), strict=True):
         assert (part - expected).norm() < 0.015 * expected.norm()
 
 
 def test_the_gradient_does_not_hold_the_prompt_once_for_each_response():
-    heads, prompt, responses = Heads(4, 4, 128, 0.1), 250, 300
+    heads, prompt, responses = AttentionHeads(4, 4, 128, 0.1), 250, 300
     segments = [Segment([0] * prompt, 0, prompt, [0] * 17)] + [Segment([0], prompt, prompt, [0] * 17)] * responses
     batch = TokenBatch.of(segments, torch.device("cpu"), ((prompt, *[1] * responses),))
-    qkv = torch.randn(prompt + responses, sum(heads.widths)).bfloat16()
+    qkv = torch.randn(prompt + responses, sum(heads.qkv_sizes)).bfloat16()
     gradients, before = CpuKernels().gradients, psutil.Process().memory_info().vms
     with threads(1):
         gradients.attention(qkv[:, :512].contiguous(), qkv, torch.ones(prompt + 1, 128), batch, heads)
-    one_prompt = prompt * 2 * heads.widths[1] * 4
+    one_prompt = prompt * 2 * heads.qkv_sizes[1] * 4
     assert psutil.Process().memory_info().vms - before < responses * one_prompt / 3

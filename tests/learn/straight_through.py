@@ -12,8 +12,9 @@ def rounded(x, scheme=UNQUANTIZED):
 
 
 def logprobs(config, plan, weights, prompt_ids, token_ids, temperature):
-    ids, heads = torch.tensor(prompt_ids + token_ids[:-1]), config.heads
-    cos, sin = rope_table(config, torch.device("cpu"))[: len(ids)].chunk(2, dim=1)
+    mixer = config.layers[0].mixer
+    ids, heads = torch.tensor(prompt_ids + token_ids[:-1]), mixer.heads
+    cos, sin = rope_table(mixer.rope, torch.device("cpu"))[: len(ids)].chunk(2, dim=1)
 
     def linear(x, name, expert=slice(None)):
         scheme = plan.get(name, UNQUANTIZED)
@@ -21,13 +22,13 @@ def logprobs(config, plan, weights, prompt_ids, token_ids, temperature):
         return y + rounded(weights[f"{name}.bias"]) if f"{name}.bias" in weights else y
 
     def norm(x, name):
-        return rounded(F.rms_norm(x, x.shape[-1:], rounded(weights[f"{name}.weight"]), config.eps))
+        return rounded(F.rms_norm(x, x.shape[-1:], rounded(weights[f"{name}.weight"]), config.rms_norm_eps))
 
     def by_head(x, name, part):
-        x = rounded(linear(x, f"{name}.{part}_proj")).view(len(ids), -1, heads.size).transpose(0, 1)
+        x = rounded(linear(x, f"{name}.{part}_proj")).view(len(ids), -1, heads.head_dim).transpose(0, 1)
         if part == "v":
             return x
-        a, b = (norm(x, f"{name}.{part}_norm") if config.qk_norm else x).chunk(2, dim=-1)
+        a, b = (norm(x, f"{name}.{part}_norm") if mixer.qk_norm else x).chunk(2, dim=-1)
         return rounded(torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1))
 
     def attention(x, name):
@@ -40,13 +41,14 @@ def logprobs(config, plan, weights, prompt_ids, token_ids, temperature):
         return linear(F.silu(gate) * up, f"{name}.down_proj", *expert)
 
     def moe(x, name):
+        spec = config.layers[int(name.split(".")[2])].mlp
         shares = linear(x, f"{name}.gate").softmax(1)
-        shares = shares * (shares >= shares.topk(config.experts.top_k).values[:, -1:])
-        shares = shares / shares.sum(1, keepdim=True) if config.experts.renormalize else shares
-        return sum(shares[:, e, None] * rounded(mlp(x, f"{name}.experts", e)) for e in range(config.experts.count))
+        shares = shares * (shares >= shares.topk(spec.top_k).values[:, -1:])
+        shares = shares / shares.sum(1, keepdim=True) if spec.renormalize else shares
+        return sum(shares[:, e, None] * rounded(mlp(x, f"{name}.experts", e)) for e in range(spec.num_experts))
 
     x = rounded(weights["model.embed_tokens.weight"][ids]) * config.embedding_multiplier
-    for index in range(config.layers):
+    for index in range(len(config.layers)):
         layer = f"model.layers.{index}"
         x = x + config.residual_multiplier * attention(norm(x, f"{layer}.input_layernorm"), f"{layer}.self_attn")
         block = moe if f"{layer}.mlp.gate.weight" in weights else mlp

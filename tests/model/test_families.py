@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+import sys
 
 import pytest
 import torch
@@ -11,8 +12,10 @@ from transformers import AutoModelForCausalLM
 
 import qarl
 from qarl.errors import QarlError
+from qarl.model import families
 from qarl.model.families import read_config
 from qarl.model.folder import ModelFolder
+from qarl.model.saving import save_model
 
 PROMPT, RESPONSE = random_ids(21), random_ids(60, seed=1)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -64,7 +67,7 @@ def test_the_rope_keys_of_older_configs_are_read(tiny_model, tmp_path, scaling):
     edit_json(folder / "config.json", ["rope_parameters"], rope_theta=700, rope_scaling=scaling)
     assert_matches_transformers(folder)
     opened = ModelFolder(folder)
-    assert opened.config.rope["rope_theta"] == 700
+    assert opened.config.layers[0].mixer.rope.rope_theta == 700
     assert opened.raw_config == json.loads((folder / "config.json").read_text())
 
 
@@ -154,8 +157,42 @@ def test_only_a_key_that_transformers_ignores_too_is_warned_of(raw, caplog, fami
 @pytest.mark.parametrize("key", ["num_experts", "num_local_experts"])
 def test_either_name_of_a_key_is_known(raw, caplog, key):
     rest = {name: value for name, value in raw("qwen3_moe").items() if name not in ("num_experts", "num_local_experts")}
-    assert read_config(rest | {key: 7}).experts.count == 7
+    assert read_config(rest | {key: 7}).layers[0].mlp.num_experts == 7
     assert not caplog.records
+
+
+PHI3 = """
+from qarl.model.hf_config import read_attention, read_model
+from qarl.model.layouts import Layouts
+from qarl.model.specs import LayerSpec, MlpSpec
+
+KEYS = {"original_max_position_embeddings"}
+FUSED = {f"self_attn.{part}_proj.weight": "self_attn.qkv_proj.weight" for part in "qkv"}
+FUSED |= {f"mlp.{part}_proj.weight": "mlp.gate_up_proj.weight" for part in ("gate", "up")}
+
+
+def read(hf):
+    layer = LayerSpec(read_attention(hf), MlpSpec(hf.intermediate_size))
+    return read_model(hf, [layer] * hf.num_hidden_layers, layouts=Layouts(FUSED, FUSED))
+"""
+
+
+def test_a_family_is_one_file_and_refuses_the_keys_that_it_does_not_name(tmp_path, monkeypatch):
+    (tmp_path / "phi3.py").write_text(PHI3)
+    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
+    monkeypatch.setitem(FAMILIES, "phi3", {})
+    folder = tmp_path / "model"
+    make_model("phi3").save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    try:
+        assert_matches_transformers(folder)
+        opened = ModelFolder(folder)
+        save_model(tmp_path / "saved", opened, opened.value, torch.float32)
+        assert_matches_transformers(tmp_path / "saved")
+        with pytest.raises(QarlError, match="resid_pdrop"):
+            read_config(opened.raw_config | {"resid_pdrop": 0.5})
+    finally:
+        sys.modules.pop("qarl.model.families.phi3", None)
 
 
 @pytest.mark.real_model

@@ -1,23 +1,22 @@
-from dataclasses import replace
-
 import pytest
 
 from qarl.errors import QarlError
 from qarl.kernels.select import select_kernels
+from qarl.model.families import read_config
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.formats import BF16, SCHEMES
 from qarl.quant.settings import QuantSettings
-from qarl.records import Heads
 
 
 @pytest.fixture
-def plan(tiny_model):
+def plan():
     def make(width=576, mlp_width=1536, **settings):
-        sizes = {"width": width, "mlp_width": mlp_width, "layers": 12, "heads": Heads(1, 1, width, 1.0)}
-        return make_plan(replace(ModelFolder(tiny_model("qwen2")).config, **sizes), QuantSettings.parse(settings))
+        sizes = {"hidden_size": width, "intermediate_size": mlp_width, "num_hidden_layers": 12}
+        heads = {"num_attention_heads": 1, "num_key_value_heads": 1}
+        return make_plan(read_config({"model_type": "qwen2", **sizes, **heads}), QuantSettings.parse(settings))
 
     return make
 
@@ -75,7 +74,8 @@ def test_routers_and_the_head_stay_in_bf16_and_experts_do_not(tiny_model, family
     model = Transformer(
         Weights.quantize(folder.config, make_plan(folder.config, QuantSettings(scheme=scheme)), kernels, folder)
     )
-    for index, (_, moe) in enumerate(model.layers):
+    for index, layer in enumerate(model.layers):
+        moe = layer.mlp
         router = kernels.unpack(moe.router.weight).codes.cpu()
         assert router.equal(folder.value(f"model.layers.{index}.mlp.gate.weight").bfloat16())
         assert moe.gate_up.weight.scheme.weights is moe.down.weight.scheme.weights is SCHEMES[scheme].weights

@@ -101,7 +101,7 @@ def test_replayed_steps_give_the_same_bits_and_each_bucket_is_recorded_once(tiny
 def test_padding_spoils_no_page_when_free_memory_is_short(tiny_model):
     model, _ = build(tiny_model(), kernels := Replaying())
     plain, _ = generate(model, cuda_graphs=False)
-    kernels.free = 12 * model.new_cache(1).nbytes * len(model.layers)
+    kernels.free = 12 * sum(cache.nbytes for cache in model.new_caches(1))
     rollouts, scheduler = generate(model, prefill_tokens=7)
     assert_same(rollouts, plain)
     assert scheduler.preemptions and kernels.replays and 6 < kernels.caches[-1][1] < 12

@@ -8,40 +8,40 @@ import torch
 from torch import Tensor
 
 from qarl.errors import QarlError
+from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.protocol import Kernels
 from qarl.kernels.reference import ReferenceKernels
 from qarl.kernels.select import select_kernels
-from qarl.model.config import Experts, ModelConfig
+from qarl.model.config import ModelConfig
 from qarl.model.packing import response_logprobs
 from qarl.model.plan import Plan, make_plan
+from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant import formats as quant
 from qarl.quant.formats import FP8, SCHEMES, Scheme
 from qarl.quant.settings import QuantSettings
-from qarl.records import Heads
 from qarl.sample.generate import generate
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import EngineSettings
 
-# A dense layer, then one of experts.
-_CONFIG = ModelConfig(
-    family="qwen3_moe",
-    vocabulary=331,
-    width=128,
-    mlp_width=256,
-    layers=2,
-    heads=Heads(queries=2, keys=1, size=64, scale=0.125),
-    eps=1e-6,
-    positions=128,
-    rope={"rope_theta": 1e4},
-    tied=False,
-    biased=frozenset({"o_proj"}),
+_ATTENTION = AttentionSpec(
+    AttentionHeads(num_heads=2, num_kv_heads=1, head_dim=64, scale=0.125),
+    RopeSpec(head_dim=64, max_positions=128, rope_theta=1e4),
+    output_bias=True,
     qk_norm=True,
-    experts=Experts(count=4, top_k=2, width=128, renormalize=True, layers=frozenset({1})),
-    embedding_multiplier=1.0,
-    residual_multiplier=1.0,
-    logits_divisor=1.0,
+)
+_CONFIG = ModelConfig(
+    model_type="random",
+    vocab_size=331,
+    hidden_size=128,
+    max_positions=128,
+    rms_norm_eps=1e-6,
+    tie_word_embeddings=False,
+    layers=(
+        LayerSpec(_ATTENTION, MlpSpec(intermediate_size=256)),
+        LayerSpec(_ATTENTION, MoeSpec(intermediate_size=128, num_experts=4, top_k=2, renormalize=True)),
+    ),
 )
 # The long prompt's responses cross into a new block of keys.
 _PROMPTS = [list(range(61)), [300, 7, 19]]

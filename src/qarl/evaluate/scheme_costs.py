@@ -148,7 +148,7 @@ def _schemes(settings: CostSettings) -> list[SchemeName]:
 @torch.no_grad()
 def _forward(model: Transformer, rollouts: list[Rollout], temperature: float) -> _Forward:
     """The learner's forward, in its micro-batches."""
-    mixtures = [mlp for _, mlp in model.layers if isinstance(mlp, Moe)]
+    mixtures = [layer.mlp for layer in model.layers if isinstance(layer.mlp, Moe)]
     choices: list[list[Tensor]] = [[] for _ in mixtures]
     for mixture, chosen in zip(mixtures, choices, strict=True):
         mixture.choices = chosen

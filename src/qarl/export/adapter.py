@@ -52,7 +52,8 @@ def _modules(source: CheckpointModel) -> dict[str, tuple[Tensor, Tensor]]:
             # transformers holds gate and up as one matrix. Their two adapters are one of twice the rank.
             a = torch.cat([gate_a, up_a], dim=1)
             b = torch.stack([torch.block_diag(*pair) for pair in zip(gate_b, up_b, strict=True)])
-            experts = pieces(config, f"{name}.weight", published=False)[0].stored.removesuffix(".down_proj")
+            [piece] = pieces(f"{name}.weight", config.shapes, config.layouts.in_memory)
+            experts = piece.stored.removesuffix(".down_proj")
             # peft wraps the module once for each parameter, the first one innermost.
             modules[f"{experts}.base_layer"] = _flattened(a, b)
             modules[experts] = _flattened(*factors(name))

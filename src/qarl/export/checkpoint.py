@@ -6,6 +6,7 @@ from pathlib import Path
 from torch import Tensor
 
 from qarl.errors import QarlError
+from qarl.kernels.products import merge_lora
 from qarl.model.config import adapter_names
 from qarl.model.folder import ModelFolder
 from qarl.run.checkpoints import Checkpoints
@@ -40,7 +41,7 @@ class CheckpointModel(ModelFolder):
         if name.removesuffix(".weight") not in self.config.projections:
             return frozen
         a, b = self.factors(name)
-        return (b @ a).add_(frozen)
+        return merge_lora(frozen, a, b)
 
 
 def _first_model(identity: Identity, same_weights: bool) -> str:

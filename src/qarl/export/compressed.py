@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,107 +12,139 @@ from compressed_tensors.quantization import QuantizationConfig
 from torch import Tensor
 
 from qarl.kernels.select import select_kernels
-from qarl.model.config import ModelConfig
+from qarl.model.config import LM_HEAD, ModelConfig
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import Piece, pieces
 from qarl.model.plan import Plan
-from qarl.model.saving import published, write_folder
+from qarl.model.saving import stored_tensors, write_folder
 from qarl.quant.formats import BF16, FP8, INT4, Format, QuantizedWeight, Scheme, dequantize
 
 logger = logging.getLogger(__name__)
 
 _PACKED = "pack-quantized"
-_HEAD = "lm_head"
 
 
 class Compressed:
-    """One model's names, formats and config, whether its weights come from a folder or from a live `Transformer`."""
+    """One model's names, formats and config, whether its weights come from a folder or from live `Weights`."""
 
     def __init__(self, config: ModelConfig, plan: Plan, plain_experts: bool) -> None:
         """`plain_experts` stores each expert like any other layer, even where transformers then cannot load it."""
         self.config = config
         quantized = {name: scheme for name, scheme in plan.items() if scheme.weights is not BF16}
-        experts = {name for name, shape in config.projections.items() if len(shape) == 3 and quantized}
-        self.head = quantized.pop(config.head, None)
-        self.apart, adapted = (experts, set[str]()) if plain_experts else (set[str](), experts)
-        # transformers reads the codes of experts only from a checkpoint that stores each apart, and only fp8 or packed.
-        granite = config.family == "granitemoe"
-        self.rounded = adapted & quantized.keys() if granite else set()
-        self.stacked = set() if granite else {f"{name}.weight" for name in adapted - quantized.keys()}
-        self.coded = {
-            name: (scheme, _PACKED if name in adapted and scheme.weights is not FP8 else _usual_format(scheme))
-            for name, scheme in quantized.items()
-            if name not in self.rounded
-        }
+        experts = {name for name, shape in config.projections.items() if len(shape) == 3} if quantized else set()
+        self.head_scheme = quantized.pop(config.head, None)
+
+        self.formats = {name: _usual_format(scheme) for name, scheme in quantized.items()}
+        """The projections that are written as codes, and the format of each."""
+        self.plain_experts: set[str] = set()
+        """Stacks of experts that are written one expert at a time, whatever the family's published layout."""
+        self.dequantized: set[str] = set()
+        """Quantized projections that are written as the bf16 values of their codes."""
+        self.in_memory_layout: set[str] = set()
+        """Weights that are written as transformers holds them, and not as the family is published."""
+
+        # transformers reads experts' codes only in a family that publishes each expert apart, and only fp8 or packed.
+        if plain_experts:
+            self.plain_experts = experts
+        elif config.layouts.per_expert is not None:
+            self.dequantized = experts & quantized.keys()
+            for name in self.dequantized:
+                del self.formats[name]
+        else:
+            for name in experts:
+                if name not in quantized:
+                    self.in_memory_layout.add(f"{name}.weight")
+                elif quantized[name].weights is not FP8:
+                    self.formats[name] = _PACKED
+
         self.changes: dict[str, Any] = {"dtype": "bfloat16"}
         """What config.json gains."""
-        if quantized or self.head:
-            self.changes["tie_word_embeddings"] = config.tied and not self.head
-            self.changes["quantization_config"] = self._quantization_config(set(quantized.values()))
+        if quantized or self.head_scheme:
+            self.changes["tie_word_embeddings"] = config.tie_word_embeddings and not self.head_scheme
+            self.changes["quantization_config"] = self._quantization_config(quantized)
 
     def tensors(
         self, value: Callable[[str], Tensor], codes: Callable[[str], QuantizedWeight]
     ) -> Iterator[tuple[str, Tensor]]:
-        """`value` gives a weight by its name, and `codes` a projection or the head by its layer's."""
-        later = [name for name in self.config.projections if name in self.coded or name in self.apart]
-        left_out = {*later, *([_HEAD] if self.head else [])}
+        """`value` gives any weight by its name. `codes` gives a projection or the head, by its name without .weight."""
+        as_codes = [name for name in self.config.projections if name in self.formats or name in self.plain_experts]
+        left_out = {f"{name}.weight" for name in as_codes}
+        if self.head_scheme:
+            left_out.add(f"{LM_HEAD}.weight")
 
-        def plain(name: str) -> Tensor:
-            layer = name.removesuffix(".weight")
-            if layer in left_out:
-                return torch.empty(self.config.shapes[name], device="meta")
-            return dequantize(codes(layer), torch.bfloat16) if layer in self.rounded else value(name).bfloat16()
+        def in_bf16(name: str) -> Tensor:
+            projection = name.removesuffix(".weight")
+            if projection in self.dequantized:
+                return dequantize(codes(projection), torch.bfloat16)
+            return value(name).bfloat16()
 
-        yield from (pair for pair in published(self.config, plain, self.stacked) if not pair[1].is_meta)
-        for layer in later:
-            weight, format = codes(layer), self.coded[layer][1] if layer in self.coded else None
-            for piece in self._pieces(layer):
-                yield from _parts(piece.stored, select(weight, piece.part), format)
-        if self.head:
-            yield from _parts(f"{_HEAD}.weight", codes(self.config.head), _usual_format(self.head))
+        yield from stored_tensors(self.config, in_bf16, self.in_memory_layout, left_out)
+        for name in as_codes:
+            weight = codes(name)
+            for piece in self._pieces(name):
+                yield from _code_tensors(piece.stored, select(weight, piece.part), self.formats.get(name))
+        if self.head_scheme:
+            head = codes(self.config.head)
+            yield from _code_tensors(f"{LM_HEAD}.weight", head, _usual_format(self.head_scheme))
 
-    def _pieces(self, layer: str) -> list[Piece]:
-        if layer not in self.apart or self.config.family != "granitemoe":
-            return pieces(self.config, f"{layer}.weight")
-        # Granite is published with its experts stacked, under names that have no place for scales in vLLM.
-        apart = pieces(replace(self.config, family="qwen3_moe"), f"{layer}.weight")
-        return [piece._replace(stored=piece.stored.replace(".mlp.", ".block_sparse_moe.")) for piece in apart]
+    def _pieces(self, name: str) -> list[Piece]:
+        layouts = self.config.layouts
+        layout = layouts.published
+        if name in self.plain_experts and layouts.per_expert is not None:
+            layout = layouts.per_expert
+        return pieces(f"{name}.weight", self.config.shapes, layout)
 
-    def _quantization_config(self, schemes: set[Scheme]) -> dict[str, Any]:
-        groups = [_group("Linear", scheme, _usual_format(scheme)) for scheme in schemes]
-        unusual = {(scheme, format) for scheme, format in self.coded.values() if format != _usual_format(scheme)}
-        groups += [_group(r"re:.*\.experts\..*", *how) for how in unusual]
-        groups += [_group(f"re:.*{_HEAD}$", self.head, _usual_format(self.head))] if self.head else []
+    def _quantization_config(self, quantized: dict[str, Scheme]) -> dict[str, Any]:
+        groups = []
+        for scheme in set(quantized.values()):
+            groups.append(_group("Linear", scheme, _usual_format(scheme)))
+            in_use = {format for name, format in self.formats.items() if quantized[name] == scheme}
+            for format in in_use - {_usual_format(scheme)}:
+                groups.append(_group(r"re:.*\.experts\..*", scheme, format))
+        ignored = self._ignored()
+        if self.head_scheme:
+            groups.append(_group(f"re:.*{LM_HEAD}$", self.head_scheme, _usual_format(self.head_scheme)))
+        else:
+            ignored.append(LM_HEAD)
+
         formats = {group["format"] for group in groups}
         checked = QuantizationConfig.model_validate(
             {
                 "config_groups": {f"group_{index}": group for index, group in enumerate(groups)},
                 "format": formats.pop() if len(formats) == 1 else "mixed-precision",
                 "quantization_status": "compressed",
-                "ignore": self._ignored() + ([] if self.head else [_HEAD]),
+                "ignore": ignored,
             }
         )
         return checked.model_dump(mode="json") | {"version": library_version}
 
     def _ignored(self) -> list[str]:
-        """Routers and unquantized projections, by their names in the checkpoint."""
-        routers = [name.removesuffix(".weight") for name in self.config.shapes if name.endswith(".mlp.gate.weight")]
-        names = [*routers, *(name for name in self.config.projections if name not in self.coded)]
-        return [piece.stored.removesuffix(".weight") for name in names for piece in self._pieces(name)]
+        """Routers, and the projections that are not written as codes, by their names in the checkpoint."""
+        *in_layers, _head = self.config.gemms
+        routers = [gemm.name for gemm in in_layers if not gemm.is_projection]
+        uncoded = [name for name in self.config.projections if name not in self.formats]
+        ignored = []
+        for name in routers + uncoded:
+            ignored += [piece.stored.removesuffix(".weight") for piece in self._pieces(name)]
+        return ignored
 
 
 def write_compressed(out: Path, source: ModelFolder, plan: Plan, plain_experts: bool) -> None:
-    layout, kernels = Compressed(source.config, plan, plain_experts), select_kernels()
-    if layout.rounded:
+    config = source.config
+    layout = Compressed(config, plan, plain_experts)
+    kernels = select_kernels()
+    if layout.dequantized:
         logger.warning(
-            "transformers cannot load Granite's experts as codes, so they are written as their dequantized values "
-            "in bf16, which saves no memory. --plain-experts writes their codes."
+            "transformers cannot load the experts of a %s model as codes, so they are written as their dequantized "
+            "values in bf16, which saves no memory. --plain-experts writes their codes.",
+            config.model_type,
         )
-    if layout.apart and source.config.family == "granitemoe":
-        logger.warning("do not open this export with transformers: it does not find Granite's experts in it.")
+    if layout.plain_experts and config.layouts.per_expert is not None:
+        logger.warning("do not open this export with transformers: it does not find the experts in it.")
 
-    def codes(layer: str) -> QuantizedWeight:
-        return kernels.quantize(source.value(f"{layer}.weight").to(kernels.device, torch.bfloat16), plan[layer])
+    def codes(name: str) -> QuantizedWeight:
+        weight = source.value(f"{name}.weight").to(kernels.device, torch.bfloat16)
+        return kernels.quantize(weight, plan[name])
 
     tensors = ((name, tensor.cpu()) for name, tensor in layout.tensors(source.value, codes))
     write_folder(out, source, tensors, layout.changes)
@@ -131,7 +162,8 @@ def _usual_format(scheme: Scheme) -> str:
     return _PACKED if scheme.activations is BF16 else "int-quantized"
 
 
-def _parts(name: str, weight: QuantizedWeight, format: str | None) -> Iterator[tuple[str, Tensor]]:
+def _code_tensors(name: str, weight: QuantizedWeight, format: str | None) -> Iterator[tuple[str, Tensor]]:
+    """The tensors that stand for one matrix in a format."""
     codes = weight.unscaled().to(torch.int8) if weight.scheme.weights is INT4 else weight.codes
     if format == _PACKED:
         yield f"{name}_packed", pack_to_int32(codes, weight.scheme.weights.bits)
@@ -143,14 +175,17 @@ def _parts(name: str, weight: QuantizedWeight, format: str | None) -> Iterator[t
 
 
 def _group(target: str, scheme: Scheme, format: str) -> dict[str, Any]:
-    def numbers(kind: Format) -> dict[str, Any]:
-        return {"num_bits": kind.bits, "type": "float" if kind is FP8 else "int", "symmetric": True}
+    """One entry of `config_groups`."""
+    weights = _number_type(scheme.weights)
+    if scheme.grouped:
+        weights |= {"strategy": "group", "group_size": scheme.group}
+    else:
+        weights |= {"strategy": "channel"}
+    activations = None
+    if scheme.activations is not BF16:
+        activations = _number_type(scheme.activations) | {"strategy": "token", "dynamic": True}
+    return {"targets": [target], "format": format, "weights": weights, "input_activations": activations}
 
-    scales = {"strategy": "group", "group_size": scheme.group} if scheme.grouped else {"strategy": "channel"}
-    per_token = numbers(scheme.activations) | {"strategy": "token", "dynamic": True}
-    return {
-        "targets": [target],
-        "format": format,
-        "weights": numbers(scheme.weights) | scales,
-        "input_activations": None if scheme.activations is BF16 else per_token,
-    }
+
+def _number_type(format: Format) -> dict[str, Any]:
+    return {"num_bits": format.bits, "type": "float" if format is FP8 else "int", "symmetric": True}

@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
 
 from torch import Tensor
 
@@ -16,35 +15,37 @@ class LiveExport:
     """It equals `qarl export --format compressed-tensors --plain-experts` of the weights' source."""
 
     def __init__(self, current: Callable[[], Weights]) -> None:
-        """`current` gives the latest version. None is kept here, so that old ones can be freed."""
+        """`current` gives the latest version. No version is kept here, so that old ones can be freed."""
         self._current = current
         weights = current()
         self.layout = Compressed(weights.config, weights.plan, plain_experts=True)
         self.changes = self.layout.changes
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
-        """As they are now, on the model's device. One GEMM's weight is unpacked at a time."""
+        """The latest version's tensors, on the model's device. One GEMM's weight is unpacked at a time."""
         weights = self._current()
-        plain = {f"{EMBEDDING}.weight": weights.embedding} | {
-            f"{n.name}.weight": n.weight for n in weights.norms.values()
-        }
-        places: dict[str, tuple[str, slice]] = {}
-        for index, linear in weights.linears.items():
-            ends = pairwise(accumulate(linear.widths.values(), initial=0))
-            for layer, (start, end) in zip(linear.widths, ends, strict=True):
-                places[layer] = index, slice(start, end)
+        unpacked_already = {f"{EMBEDDING}.weight": weights.embedding}
+        for norm in weights.norms.values():
+            unpacked_already[f"{norm.name}.weight"] = norm.weight
+        gemm_of_matrix = {}
+        for gemm, linear in weights.linears.items():
+            for matrix, outputs in linear.outputs.items():
+                gemm_of_matrix[matrix] = gemm
                 if linear.bias is not None:
-                    plain[f"{layer}.bias"] = linear.bias[start:end]
+                    unpacked_already[f"{matrix}.bias"] = linear.bias[outputs]
 
         @functools.lru_cache(maxsize=1)
-        def unpacked(index: str) -> QuantizedWeight:
-            return weights.kernels.unpack(weights.linears[index].weight)
+        def unpack(gemm: str) -> QuantizedWeight:
+            return weights.kernels.unpack(weights.linears[gemm].weight)
 
-        def codes(layer: str) -> QuantizedWeight:
-            index, rows = places[layer]
-            return select(unpacked(index), (..., rows, slice(None)))
+        def codes(matrix: str) -> QuantizedWeight:
+            gemm = gemm_of_matrix[matrix]
+            outputs = weights.linears[gemm].outputs[matrix]
+            return select(unpack(gemm), (..., outputs, slice(None)))
 
         def value(name: str) -> Tensor:
-            return plain[name] if name in plain else codes(name.removesuffix(".weight")).codes
+            if name in unpacked_already:
+                return unpacked_already[name]
+            return codes(name.removesuffix(".weight")).codes
 
         return self.layout.tensors(value, codes)

@@ -1,16 +1,16 @@
-"""The backward's arithmetic, in torch's own operators. Nothing here needs to be exact."""
+"""The backward of every kernel but the GEMM, in torch's own operators. Nothing here needs to be exact."""
 
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from functools import partial
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
-from qarl.records import Heads
+from qarl.kernels.heads import AttentionHeads
 
-# Queries whose attention is differentiated at once. It keeps memory linear in the sequence length.
+# How many queries' attention is differentiated at once. It keeps memory linear in the sequence length.
 _QUERY_CHUNK = 256
 
 
@@ -21,102 +21,106 @@ class Gradients:
         self.dtype = dtype
         """What matrices are multiplied in: bf16 where the hardware has it, else fp32."""
 
-    def matmul(self, grad: Tensor, weight: Tensor, offsets: Tensor | None) -> Tensor:
-        """`grad @ weight`, expert by expert."""
-        if offsets is None:
-            return grad @ weight
-        result = grad.new_empty(len(grad), weight.shape[-1])
-        for expert, rows in _expert_rows(offsets):
-            torch.mm(grad[rows], weight[expert], out=result[rows])
-        return result
-
-    def add_product(self, total: Tensor, grad: Tensor, x: Tensor, offsets: Tensor | None) -> None:
-        """`total += grad.T @ x`, expert by expert, into fp32."""
-        if offsets is not None:
-            for expert, rows in _expert_rows(offsets):
-                self.add_product(total[expert], grad[rows], x[rows], None)
-        elif grad.dtype == total.dtype:
-            total.addmm_(grad.T, x)
-        else:
-            total.add_(grad.T @ x)
-
     def rms_norm(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
-        return _differentiate(lambda x, weight: F.rms_norm(x, weight.shape, weight, eps), grad, x, weight)
+        def forward(x: Tensor, weight: Tensor) -> Tensor:
+            return F.rms_norm(x, weight.shape, weight, eps)
+
+        return _differentiate(forward, grad, x, weight)
 
     def swiglu(self, grad: Tensor, gate_up: Tensor) -> Tensor:
-        width = grad.shape[-1]
-        return _differentiate(lambda both: F.silu(both[:, :width]) * both[:, width:], grad, gate_up)[0]
+        size = grad.shape[-1]
+
+        def forward(gate_up: Tensor) -> Tensor:
+            return F.silu(gate_up[:, :size]) * gate_up[:, size:]
+
+        return _differentiate(forward, grad, gate_up)[0]
 
     def route(self, grad: Tensor, logits: Tensor, experts: Tensor, renormalize: bool) -> Tensor:
-        def weights(logits: Tensor) -> Tensor:
-            return logits.gather(1, experts).softmax(1) if renormalize else logits.softmax(1).gather(1, experts)
+        def forward(logits: Tensor) -> Tensor:
+            if renormalize:
+                return logits.gather(1, experts).softmax(1)
+            return logits.softmax(1).gather(1, experts)
 
-        return _differentiate(weights, grad, logits)[0]
+        return _differentiate(forward, grad, logits)[0]
 
     def combine(self, grad: Tensor, outputs: Tensor, places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
-        to_outputs, to_weights = torch.empty_like(outputs), torch.empty_like(weights)
+        grad_outputs = torch.empty_like(outputs)
+        grad_weights = torch.empty_like(weights)
         for slot, rows in enumerate(places.unbind(1)):
-            to_outputs[rows] = (grad * weights[:, slot, None]).to(outputs.dtype)
-            to_weights[:, slot] = (grad * outputs[rows]).sum(1)
-        return to_outputs, to_weights
+            grad_outputs[rows] = (grad * weights[:, slot, None]).to(outputs.dtype)
+            grad_weights[:, slot] = (grad * outputs[rows]).sum(1)
+        return grad_outputs, grad_weights
 
     def score(self, grad: Tensor, logits: Tensor, temperature: float, tokens: Tensor) -> Tensor:
-        """It may overwrite `logits`."""
-        scaled = (grad / temperature)[:, None]
-        result = torch.softmax(logits.div_(temperature), 1, out=logits).mul_(-scaled)
-        return result.scatter_add_(1, tokens[:, None], scaled)
+        """`grad * (one_hot(tokens) - softmax) / temperature`. To save memory, it overwrites `logits`."""
+        scaled_grad = (grad / temperature)[:, None]
+        probabilities = torch.softmax(logits.div_(temperature), 1, out=logits)
+        return probabilities.mul_(-scaled_grad).scatter_add_(1, tokens[:, None], scaled_grad)
 
-    def attention(self, grad: Tensor, qkv: Tensor, rope: Tensor, batch: TokenBatch, heads: Heads) -> Tensor:
-        angles = rope[batch.layout[:, 0]][:, None]
-        by_head = qkv.unflatten(1, (-1, heads.size))
-        rotated = heads.queries + heads.keys
-        inputs = torch.cat([_rotate(by_head[:, :rotated], angles, 1).bfloat16(), by_head[:, rotated:]], dim=1)
+    def attention(self, grad: Tensor, qkv: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads) -> Tensor:
+        num_heads = heads.num_heads
+        positions = batch.layout[:, 0]
+        angles = rope[positions][:, None]
+
+        # Rotate queries and keys as the forward did, and lay all out as torch wants: [1, heads, tokens, head_dim].
+        by_head = qkv.unflatten(1, (-1, heads.head_dim))
+        num_rotated = num_heads + heads.num_kv_heads
+        rotated = _rotate(by_head[:, :num_rotated], angles, 1).bfloat16()
+        inputs = torch.cat([rotated, by_head[:, num_rotated:]], dim=1)
         inputs = inputs.to(self.dtype).transpose(0, 1)[None]
-        grad = grad.to(self.dtype).unflatten(1, (-1, heads.size)).transpose(0, 1)[None]
+        grad = grad.to(self.dtype).unflatten(1, (-1, heads.head_dim)).transpose(0, 1)[None]
+
         total = torch.zeros_like(inputs, dtype=torch.float32)
-        for queries, keys, visible in _chunks(batch):
+        for queries, keys, mask in _query_chunks(batch):
+            q = inputs[:, :num_heads, queries]
+            kv = inputs[:, num_heads:, keys]
+            grad_q, grad_kv = _differentiate(partial(_attend, heads, mask), grad[:, :, queries], q, kv)
+            total[:, :num_heads, queries] = grad_q
+            total[:, num_heads:].index_add_(2, keys, grad_kv.float())
 
-            def attend(q: Tensor, kv: Tensor, mask: Tensor = visible) -> Tensor:
-                k, v = kv.repeat_interleave(heads.queries // heads.keys, dim=1).chunk(2, dim=1)
-                return F.scaled_dot_product_attention(q, k, v, mask, scale=heads.scale)
-
-            q, kv = inputs[:, : heads.queries, queries], inputs[:, heads.queries :, keys]
-            total[:, : heads.queries, queries], to_kv = _differentiate(attend, grad[:, :, queries], q, kv)
-            total[:, heads.queries :].index_add_(2, keys, to_kv.float())
+        # The backward of a rotation is the opposite rotation.
         total = total[0].transpose(0, 1)
-        return torch.cat([_rotate(total[:, :rotated], angles, -1), total[:, rotated:]], dim=1).flatten(1)
+        unrotated = _rotate(total[:, :num_rotated], angles, -1)
+        return torch.cat([unrotated, total[:, num_rotated:]], dim=1).flatten(1)
 
 
-def _differentiate(function: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+def _differentiate(forward: Callable[..., Tensor], grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
     with torch.enable_grad():
         leaves = [x.detach().requires_grad_() for x in inputs]
-        result = function(*leaves)
+        result = forward(*leaves)
         return torch.autograd.grad(result, leaves, grad.to(result.dtype))
 
 
-def _expert_rows(offsets: Tensor) -> Iterator[tuple[int, slice]]:
-    for expert, (start, end) in enumerate(pairwise(offsets.tolist())):
-        if end > start:
-            yield expert, slice(start, end)
+def _attend(heads: AttentionHeads, mask: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    k, v = kv.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=1).chunk(2, dim=1)
+    return F.scaled_dot_product_attention(q, k, v, mask, scale=heads.scale)
 
 
 def _rotate(x: Tensor, angles: Tensor, direction: int) -> Tensor:
-    (a, b), (cos, sin) = x.chunk(2, dim=-1), angles.chunk(2, dim=-1)
-    return torch.cat([a * cos - b * (sin * direction), b * cos + a * (sin * direction)], dim=-1)
+    first, second = x.chunk(2, dim=-1)
+    cos, sin = angles.chunk(2, dim=-1)
+    sin = sin * direction
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
 
 
-def _chunks(batch: TokenBatch) -> Iterator[tuple[slice, Tensor, Tensor]]:
-    """Runs of queries, the tokens that any of them sees, and which sees which."""
-    indices, segments = torch.arange(len(batch.tokens), device=batch.tokens.device), batch.layout[:, 2]
-    end = 0
+def _query_chunks(batch: TokenBatch) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """Runs of queries, the indices of the keys that any of them sees, and the mask of which sees which."""
+    indices = torch.arange(len(batch.tokens), device=batch.tokens.device)
+    segments = batch.layout[:, 2]
+    group_end = 0
     for lengths in batch.groups:
-        first, prompt_end, starts = end, end + lengths[0], []
+        group_start = group_end
+        prompt_end = group_start + lengths[0]
+        segment_starts = []
         for length in lengths:
-            starts.append(end)
-            end += length
-        for start in range(first, end, _QUERY_CHUNK):
-            queries = slice(start, min(start + _QUERY_CHUNK, end))
-            own = max(at for at in starts if at <= start)
-            keys = torch.cat([indices[first : min(prompt_end, own)], indices[own : queries.stop]])
-            related = (keys < prompt_end) | (segments[keys] == segments[queries, None])
-            yield queries, keys, related & (keys <= indices[queries, None])
+            segment_starts.append(group_end)
+            group_end += length
+
+        for start in range(group_start, group_end, _QUERY_CHUNK):
+            queries = slice(start, min(start + _QUERY_CHUNK, group_end))
+            # Responses that end before this chunk are seen by none of its queries.
+            segment_start = max(each for each in segment_starts if each <= start)
+            prompt_keys = indices[group_start : min(prompt_end, segment_start)]
+            keys = torch.cat([prompt_keys, indices[segment_start : queries.stop]])
+            same_sequence = (keys < prompt_end) | (segments[keys] == segments[queries, None])
+            yield queries, keys, same_sequence & (keys <= indices[queries, None])

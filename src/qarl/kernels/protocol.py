@@ -1,9 +1,9 @@
 """What a backend provides.
 
-Every method here gives a row the same bits whatever else is in the batch. docs/exactness.md has the contract.
+Every method of the forward gives a row the same bits whatever else is in the batch. docs/exactness.md has the contract.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -12,8 +12,8 @@ from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.gradients import Gradients
+from qarl.kernels.heads import AttentionHeads
 from qarl.quant.formats import QuantizedWeight, Scheme
-from qarl.records import Heads
 
 
 @dataclass(frozen=True)
@@ -33,6 +33,35 @@ class Scores(NamedTuple):
     entropy: Tensor
 
 
+class LoraBuffers(NamedTuple):
+    """The factors of a matrix that is trained as `frozen + b @ a`, and the fp32 buffers of their gradients."""
+
+    a: Tensor
+    b: Tensor
+    a_grad: Tensor
+    b_grad: Tensor
+
+
+WeightBuffer = Tensor | LoraBuffers
+"""Where a weight's gradient is added: an fp32 tensor of its own shape, or its LoRA factors' buffers."""
+
+
+class GemmBackward(Protocol):
+    """The two products in the backward of `gemm`, for one weight. It may be used for several chunks of rows.
+
+    The backward is straight-through: rounding passes a gradient unchanged, and each side meets the other's rounded
+    values. `grad` is the gradient of `x @ weight.T`, in `Gradients.dtype`. The products need be only close, not exact.
+    """
+
+    def input_gradient(self, grad: Tensor, offsets: Tensor | None) -> Tensor:
+        """`grad @ weight`."""
+
+    def add_weight_gradient(
+        self, grad: Tensor, x: Tensor, offsets: Tensor | None, buffers: Sequence[tuple[slice, WeightBuffer]]
+    ) -> None:
+        """Add `grad[:, outputs].T @ x` to each trained matrix's buffer. `x` is bf16, and not yet quantized."""
+
+
 Step = Callable[[], Scores]
 Recorder = Callable[[Step], Step]
 """Records a step's launches, and gives a function that replays them on the same buffers.
@@ -46,6 +75,7 @@ class Kernels(Protocol):
     instruction_set: str
     device: torch.device
     gradients: Gradients
+    """The backward of every kernel but `gemm`."""
 
     def free_memory(self) -> int | None:
         """The bytes left in the device's own memory. None if it uses the host's."""
@@ -81,13 +111,16 @@ class Kernels(Protocol):
         With experts, rows `offsets[e]` to `offsets[e + 1]` (int32) meet expert `e`. Bias and residual are fp32.
         """
 
-    def new_cache(self, pages: int, heads: Heads) -> Tensor:
+    def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
+        """Prepare a weight for the backward. Whether it is dequantized for that is the backend's own business."""
+
+    def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
         """One layer's keys and values, in bf16 and unwritten. Its layout is the backend's own."""
 
-    def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: Heads) -> Tensor:
+    def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and attend to each token's prefix.
 
-        `qkv` and the result are bf16. `rope` is fp32 [positions, head size]: cosines, then sines.
+        `qkv` and the result are bf16. `rope` is fp32 [positions, head_dim]: cosines, then sines.
         """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.gradients import Gradients
-from qarl.kernels.protocol import PackedWeight, Scores
+from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.products import DequantizedBackward
+from qarl.kernels.protocol import GemmBackward, PackedWeight, Scores
 from qarl.quant import formats as quant
 from qarl.quant.formats import INT8, QuantizedWeight, Scheme
-from qarl.records import PAGE_SIZE, Heads
+from qarl.records import PAGE_SIZE
 
 _LN2 = 0.6931471805599453
 # Products held at once by a float GEMM.
@@ -71,12 +73,15 @@ class ReferenceKernels:
             y = y + bias
         return (y if residual is None else residual + y * multiplier).to(dtype)
 
-    def new_cache(self, pages: int, heads: Heads) -> Tensor:
-        return torch.empty(pages * PAGE_SIZE, 2 * heads.keys, heads.size, dtype=torch.bfloat16)
+    def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
+        return DequantizedBackward(self, weight)
 
-    def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: Heads) -> Tensor:
+    def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
+        return torch.empty(pages * PAGE_SIZE, 2 * heads.num_kv_heads, heads.head_dim, dtype=torch.bfloat16)
+
+    def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         positions, slots, segments = batch.layout.unbind(1)
-        q, k, v = (part.unflatten(1, (-1, heads.size)) for part in qkv.split(heads.widths, dim=1))
+        q, k, v = (part.unflatten(1, (-1, heads.head_dim)) for part in qkv.split(heads.qkv_sizes, dim=1))
         q, k = _rotate(q, rope[positions]), _rotate(k, rope[positions])
         cache[slots] = torch.cat([k, v], dim=1)
         results = []
@@ -84,7 +89,7 @@ class ReferenceKernels:
             seen = torch.arange(position + 1)
             seen = torch.where(seen < table[0], seen, seen + -table[0] % PAGE_SIZE)
             prefix = cache[table[1 + seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE].float()
-            keys, values = prefix.repeat_interleave(heads.queries // heads.keys, dim=1).chunk(2, dim=1)
+            keys, values = prefix.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=1).chunk(2, dim=1)
             scores = _sum(keys * query, -1)
             weights = _exp((scores - scores.amax(0)) * heads.scale)[..., None]
             results.append(_sum(weights * values, 0) / _sum(weights, 0))

@@ -1,132 +1,168 @@
-"""A model's dimensions and switches, and the names and shapes of its weights."""
+"""A model as a list of layer specs, and the names and shapes of all its weights."""
 
 import re
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
+from typing import Any
 
 from qarl.errors import QarlError
-from qarl.records import Heads
+from qarl.model.layouts import Layouts
+from qarl.model.specs import GemmSpec, LayerSpec, MoeSpec, Shape, require_positive
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
+LM_HEAD = "lm_head"
+
+
+def layer_name(index: int) -> str:
+    return f"model.layers.{index}"
 
 
 def block_of(name: str) -> str:
-    """The weights whose gradients are complete together: a layer, the embedding, or all that follows the layers."""
+    """The block that a weight belongs to: its layer, the embedding, or all that follows the layers.
+
+    A backward completes the gradients one block at a time.
+    """
     if layer := re.match(r"model\.layers\.\d+", name):
         return layer[0]
     return EMBEDDING if name.startswith(EMBEDDING) else FINAL_NORM
 
 
 def adapter_names(name: str) -> tuple[str, str]:
-    """Of a weight's low-rank factors A and B."""
-    layer = name.removesuffix(".weight")
-    return f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"
-
-
-@dataclass(frozen=True)
-class Experts:
-    count: int
-    top_k: int
-    width: int
-    renormalize: bool
-    layers: frozenset[int]
+    """The names of a projection's LoRA factors, A and B."""
+    projection = name.removesuffix(".weight")
+    return f"{projection}.lora_A.weight", f"{projection}.lora_B.weight"
 
 
 @dataclass(frozen=True)
 class ModelConfig:
-    family: str
-    vocabulary: int
-    width: int
-    mlp_width: int
-    layers: int
-    heads: Heads
-    eps: float
-    positions: int
-    rope: dict[str, float] = field(hash=False)
-    """`rope_theta`, and the keys of a linear or Llama 3 scaling."""
-    tied: bool
-    biased: frozenset[str]
-    """The projections that have a bias, by the last part of their names."""
-    qk_norm: bool
-    experts: Experts | None
-    embedding_multiplier: float
-    residual_multiplier: float
-    logits_divisor: float
+    model_type: str
+    vocab_size: int
+    hidden_size: int
+    max_positions: int
+    rms_norm_eps: float
+    tie_word_embeddings: bool
+    layers: tuple[LayerSpec, ...]
+    embedding_multiplier: float = 1.0
+    residual_multiplier: float = 1.0
+    """What each mixer's and MLP's output is multiplied by, before it is added to the residual stream."""
+    logits_divisor: float = 1.0
+    layouts: Layouts = field(default_factory=Layouts, compare=False)
     stored_bytes: int = field(default=2, compare=False)
-    """Of each weight in the checkpoint, by the config's word."""
+    """The size of one weight in the checkpoint, going by the dtype in config.json."""
+
+    def __post_init__(self) -> None:
+        require_positive(
+            num_hidden_layers=len(self.layers),
+            max_position_embeddings=self.max_positions,
+            rms_norm_eps=self.rms_norm_eps,
+            embedding_multiplier=self.embedding_multiplier,
+            residual_multiplier=self.residual_multiplier,
+            logits_scaling=self.logits_divisor,
+        )
+        if any(min(shape) <= 0 for shape in self.shapes.values()):
+            raise ValueError("every size must be positive.")
+
+    @property
+    def positions(self) -> int:
+        return self.max_positions
+
+    @property
+    def vocabulary(self) -> int:
+        return self.vocab_size
 
     @property
     def head(self) -> str:
-        return EMBEDDING if self.tied else "lm_head"
+        """The name of the matrix that gives the logits."""
+        return EMBEDDING if self.tie_word_embeddings else LM_HEAD
+
+    @property
+    def has_experts(self) -> bool:
+        return any(isinstance(layer.mlp, MoeSpec) for layer in self.layers)
 
     @cached_property
-    def projections(self) -> dict[str, tuple[int, ...]]:
-        """The matrices that schemes quantize. Experts are stacked: [experts, N, K]."""
-        q, k, v = self.heads.widths
-        shapes: dict[str, tuple[int, ...]] = {}
-        for index in range(self.layers):
-            layer = f"model.layers.{index}"
-            attention = {"q": (q, self.width), "k": (k, self.width), "v": (v, self.width), "o": (self.width, q)}
-            shapes |= {f"{layer}.self_attn.{name}_proj": shape for name, shape in attention.items()}
-            mlp, stack, inner = f"{layer}.mlp", list[int](), self.mlp_width
-            if self.experts and index in self.experts.layers:
-                mlp, stack, inner = f"{mlp}.experts", [self.experts.count], self.experts.width
-            shapes[f"{mlp}.gate_proj"] = shapes[f"{mlp}.up_proj"] = (*stack, inner, self.width)
-            shapes[f"{mlp}.down_proj"] = (*stack, self.width, inner)
-        return shapes
-
-    @cached_property
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Every weight. A tied head is the embedding, and has no entry of its own."""
-        shapes = {EMBEDDING: (self.vocabulary, self.width), **self.projections}
-        for index in range(self.layers):
-            layer = f"model.layers.{index}"
-            shapes[f"{layer}.input_layernorm"] = shapes[f"{layer}.post_attention_layernorm"] = (self.width,)
-            if self.qk_norm:
-                shapes[f"{layer}.self_attn.q_norm"] = shapes[f"{layer}.self_attn.k_norm"] = (self.heads.size,)
-            if self.experts and index in self.experts.layers:
-                shapes[f"{layer}.mlp.gate"] = (self.experts.count, self.width)
-        shapes |= {FINAL_NORM: (self.width,), self.head: (self.vocabulary, self.width)}
-        biases = {f"{name}.bias": shape[:1] for name, shape in self.projections.items() if self.has_bias(name)}
-        return {f"{name}.weight": shape for name, shape in shapes.items()} | biases
-
-    @cached_property
-    def gemms(self) -> list[tuple[str, ...]]:
-        """The matrices of each GEMM."""
-        gemms: list[tuple[str, ...]] = []
-        for name in self.projections:
-            if name.endswith(("k_proj", "v_proj", "up_proj")):
-                gemms[-1] += (name,)
-            else:
-                gemms.append((name,))
-        routers = [(name.removesuffix(".weight"),) for name in self.shapes if name.endswith(".mlp.gate.weight")]
-        return [*gemms, *routers, (self.head,)]
+    def gemms(self) -> list[GemmSpec]:
+        """Every GEMM, in the order of the forward. The head is the last."""
+        gemms = []
+        for index, layer in enumerate(self.layers):
+            gemms += layer.gemms(layer_name(index), self.hidden_size)
+        head = GemmSpec({self.head: (self.vocab_size, self.hidden_size)}, is_projection=False)
+        return [*gemms, head]
 
     @cached_property
     def norms(self) -> list[str]:
-        return [name.removesuffix(".weight") for name in self.shapes if name.endswith("norm.weight")]
+        names: list[str] = []
+        for index, layer in enumerate(self.layers):
+            names += layer.norms(layer_name(index), self.hidden_size)
+        return [*names, FINAL_NORM]
 
-    def trained_shapes(self, lora_rank: int) -> dict[str, tuple[int, ...]]:
-        """Every weight, or with a rank the two factors of each projection."""
+    @cached_property
+    def projections(self) -> dict[str, Shape]:
+        """The matrices that --scheme quantizes and that LoRA adapts."""
+        shapes: dict[str, Shape] = {}
+        for gemm in self.gemms:
+            if gemm.is_projection:
+                shapes |= gemm.shapes
+        return shapes
+
+    @cached_property
+    def shapes(self) -> dict[str, Shape]:
+        """Every weight. A tied head is the embedding, and has no entry of its own.
+
+        Keep the order: a run's fingerprint of its model, and the last bits of the gradient norm, depend on it.
+        """
+        modules: dict[str, Shape] = {EMBEDDING: (self.vocab_size, self.hidden_size), **self.projections}
+        for index, layer in enumerate(self.layers):
+            modules |= layer.norms(layer_name(index), self.hidden_size)
+            # Of these only a router is new, since the projections have their places already.
+            for gemm in layer.gemms(layer_name(index), self.hidden_size):
+                modules |= gemm.shapes
+        modules[FINAL_NORM] = (self.hidden_size,)
+        modules[self.head] = (self.vocab_size, self.hidden_size)
+
+        shapes = {f"{name}.weight": shape for name, shape in modules.items()}
+        for gemm in self.gemms:
+            if gemm.bias:
+                for name, (num_outputs, _) in gemm.shapes.items():
+                    shapes[f"{name}.bias"] = (num_outputs,)
+        return shapes
+
+    def trained_shapes(self, lora_rank: int) -> dict[str, Shape]:
+        """Every weight, or with a LoRA rank the two factors of each projection."""
         if not lora_rank:
             return self.shapes
-        return {
-            factor: (*stack, *shape)
-            for name, (*stack, n, k) in self.projections.items()
-            for factor, shape in zip(adapter_names(name), ((lora_rank, k), (n, lora_rank)), strict=True)
-        }
+        shapes: dict[str, Shape] = {}
+        for name, (*experts, num_outputs, num_inputs) in self.projections.items():
+            a, b = adapter_names(name)
+            shapes[a] = (*experts, lora_rank, num_inputs)
+            shapes[b] = (*experts, num_outputs, lora_rank)
+        return shapes
 
-    def has_bias(self, name: str) -> bool:
-        return name.rpartition(".")[2] in self.biased
+    def difference_from(self, other: "ModelConfig") -> str | None:
+        """The first thing in which this model differs from another, as in "hidden_size 96 and not 128"."""
+        return _difference("config", self, other)
 
     def check_tokens(self, ids: list[int], more: int = 0) -> None:
         """Refuse a sequence that the model cannot run, or could not once `more` tokens follow it."""
         if not ids:
             raise QarlError("a prompt has no tokens. Give it at least one.")
-        if len(ids) + more > self.positions:
+        if len(ids) + more > self.max_positions:
             raise QarlError(
-                f"{len(ids)} tokens and {more} new ones exceed the model's {self.positions} positions. Use fewer."
+                f"{len(ids)} tokens and {more} new ones exceed the model's {self.max_positions} positions. Use fewer."
             )
-        if not 0 <= min(ids) <= max(ids) < self.vocabulary:
-            raise QarlError(f"token ids must be from 0 to {self.vocabulary - 1}. Use the model's own tokenizer.")
+        if min(ids) < 0 or max(ids) >= self.vocab_size:
+            raise QarlError(f"token ids must be from 0 to {self.vocab_size - 1}. Use the model's own tokenizer.")
+
+
+def _difference(name: str, ours: Any, theirs: Any) -> str | None:
+    if ours == theirs:
+        return None
+    if isinstance(ours, tuple):
+        if len(ours) != len(theirs):
+            return f"{name} {len(ours)} and not {len(theirs)}"
+        parts = [(name, *pair) for pair in zip(ours, theirs, strict=True)]
+    elif is_dataclass(ours) and type(ours) is type(theirs):
+        parts = [(each.name, getattr(ours, each.name), getattr(theirs, each.name)) for each in fields(ours)]
+    else:
+        return f"{name} {ours!s:.80} and not {theirs!s:.80}"
+    return next(filter(None, (_difference(*part) for part in parts)))

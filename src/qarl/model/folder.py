@@ -96,14 +96,14 @@ class ModelFolder:
         """Where each of our weights is stored. The files are checked against the config."""
         stored = {tensor.key: tensor for path in self._weight_files() for tensor in _contents(path)}
         # Writers keep either name of a tied weight, or both.
-        tied_head = stored.pop(_HEAD, None) if self.config.tied else None
+        tied_head = stored.pop(_HEAD, None) if self.config.tie_word_embeddings else None
         if tied_head and not _same(stored.setdefault(_EMBEDDING, tied_head), tied_head):
             raise QarlError(
                 f"{_HEAD} in {self.name} differs from the embedding. Set tie_word_embeddings to false in config.json."
             )
-        published = not any(key.endswith(".experts.gate_up_proj") for key in stored)
+        layout = self.config.layouts.of_checkpoint(list(stored))
         places = {
-            name: [(self._find(piece, stored), piece) for piece in pieces(self.config, name, published)]
+            name: [(self._find(piece, stored), piece) for piece in pieces(name, self.config.shapes, layout)]
             for name in self.config.shapes
         }
         used = {piece.stored for place in places.values() for _, piece in place}

@@ -1,86 +1,113 @@
-"""The blocks of a decoder layer. Each reads the fp32 residual stream and returns it with its own part added."""
+"""The forward of each kind of layer spec.
 
-from dataclasses import dataclass, replace
+A mixer or an MLP takes its normalized input and the fp32 residual stream. It returns the stream with its own output
+added, since the last kernel does that addition as it writes.
+"""
+
+from typing import Any
 
 import torch
 from torch import Tensor, float32
 
-from qarl.kernels import autograd as ops
+from qarl.kernels.autograd import Norm, Ops
 from qarl.kernels.batch import TokenBatch
-from qarl.model.config import Experts
+from qarl.model.rope import rope_table
+from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
 from qarl.model.weights import Weights
 
 
-@dataclass(frozen=True)
-class Parts:
-    """The GEMMs and norms of one version, with where their gradients go."""
-
-    weights: Weights
-    gradients: ops.GradientBuffers | None
-
-    def linear(self, name: str) -> ops.Linear:
-        return replace(self.weights.linears[name], sink=self.gradients)
-
-    def norm(self, name: str) -> ops.Norm:
-        return replace(self.weights.norms[name], sink=self.gradients)
-
-
 class Attention:
-    def __init__(self, parts: Parts, layer: str, rope: Tensor) -> None:
-        name = f"{layer}.self_attn"
-        self.kernels, self.config, self.rope = parts.weights.kernels, parts.weights.config, rope
-        self.norm = parts.norm(f"{layer}.input_layernorm")
-        self.qkv = parts.linear(f"{name}.q_proj")
-        self.out = parts.linear(f"{name}.o_proj")
-        self.head_norms = [parts.norm(f"{name}.{part}_norm") for part in "qk" if self.config.qk_norm]
+    def __init__(self, spec: AttentionSpec, layer: str, weights: Weights, ops: Ops) -> None:
+        self.spec = spec
+        self.ops = ops
+        self.multiplier = weights.config.residual_multiplier
+        self.rope = rope_table(spec.rope, weights.kernels.device)
+        self.qkv = weights.linears[f"{layer}.self_attn.q_proj"]
+        self.output = weights.linears[f"{layer}.self_attn.o_proj"]
+        if spec.qk_norm:
+            self.q_norm = weights.norms[f"{layer}.self_attn.q_norm"]
+            self.k_norm = weights.norms[f"{layer}.self_attn.k_norm"]
 
-    def __call__(self, x: Tensor, batch: TokenBatch, cache: Tensor) -> Tensor:
-        kernels, heads = self.kernels, self.config.heads
-        qkv = ops.linear(kernels, ops.rms_norm(kernels, x, self.norm), self.qkv)
-        if self.head_norms:
-            *rotated, v = qkv.split(heads.widths, dim=1)
-            normed = [
-                ops.rms_norm(kernels, part.float().contiguous().view(-1, heads.size), norm).view(part.shape)
-                for part, norm in zip(rotated, self.head_norms, strict=True)
-            ]
-            qkv = torch.cat([*normed, v], dim=1)
-        mixed = ops.attention(kernels, qkv, self.rope, batch, cache, heads)
-        return ops.linear(kernels, mixed, self.out, None, x, self.config.residual_multiplier, float32)
+    def new_cache(self, num_pages: int) -> Tensor:
+        """Pages for this layer's keys and values."""
+        return self.ops.kernels.new_cache(num_pages, self.spec.heads)
+
+    def forward(self, x: Tensor, residual: Tensor, batch: TokenBatch, cache: Tensor) -> Tensor:
+        ops, heads = self.ops, self.spec.heads
+        qkv = ops.linear(x, self.qkv)
+        if self.spec.qk_norm:
+            q, k, v = qkv.split(heads.qkv_sizes, dim=1)
+            q = self._norm_each_head(q, self.q_norm)
+            k = self._norm_each_head(k, self.k_norm)
+            qkv = torch.cat([q, k, v], dim=1)
+        attended = ops.attention(qkv, self.rope, batch, cache, heads)
+        return ops.linear(attended, self.output, residual=residual, multiplier=self.multiplier, dtype=float32)
+
+    def _norm_each_head(self, x: Tensor, norm: Norm) -> Tensor:
+        by_head = x.float().contiguous().view(-1, self.spec.heads.head_dim)
+        return self.ops.rms_norm(by_head, norm).view(x.shape)
 
 
 class Mlp:
-    def __init__(self, parts: Parts, layer: str, name: str = "mlp") -> None:
-        self.kernels, self.multiplier = parts.weights.kernels, parts.weights.config.residual_multiplier
-        self.norm = parts.norm(f"{layer}.post_attention_layernorm")
-        self.gate_up = parts.linear(f"{layer}.{name}.gate_proj")
-        self.down = parts.linear(f"{layer}.{name}.down_proj")
+    def __init__(self, spec: MlpSpec, layer: str, weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.multiplier = weights.config.residual_multiplier
+        self.gate_up = weights.linears[f"{layer}.mlp.gate_proj"]
+        self.down = weights.linears[f"{layer}.mlp.down_proj"]
 
-    def __call__(self, x: Tensor) -> Tensor:
-        kernels = self.kernels
-        inner = ops.swiglu(kernels, ops.linear(kernels, ops.rms_norm(kernels, x, self.norm), self.gate_up))
-        return ops.linear(kernels, inner, self.down, None, x, self.multiplier, float32)
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        ops = self.ops
+        gate_up = ops.linear(x, self.gate_up)
+        activated = ops.swiglu(gate_up)
+        return ops.linear(activated, self.down, residual=residual, multiplier=self.multiplier, dtype=float32)
 
 
-class Moe(Mlp):
+class Moe:
     """Tokens are sorted by expert, so that all experts run as one grouped GEMM. No expert has a capacity."""
 
-    def __init__(self, parts: Parts, layer: str, experts: Experts) -> None:
-        super().__init__(parts, layer, "mlp.experts")
-        self.experts = experts
-        self.router = parts.linear(f"{layer}.mlp.gate")
-        self.boundaries = torch.arange(experts.count + 1, device=self.kernels.device)
+    def __init__(self, spec: MoeSpec, layer: str, weights: Weights, ops: Ops) -> None:
+        self.spec = spec
+        self.ops = ops
+        self.multiplier = weights.config.residual_multiplier
+        self.router = weights.linears[f"{layer}.mlp.gate"]
+        self.gate_up = weights.linears[f"{layer}.mlp.experts.gate_proj"]
+        self.down = weights.linears[f"{layer}.mlp.experts.down_proj"]
+        self.expert_ids = torch.arange(spec.num_experts + 1, device=weights.kernels.device)
         self.choices: list[Tensor] | None = None
-        """While this is a list, each forward adds the experts that it chose."""
+        """While this is a list, each forward appends the experts that it chose."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        kernels = self.kernels
-        normed = ops.rms_norm(kernels, x, self.norm)
-        logits = ops.linear(kernels, normed, self.router, dtype=float32)
-        chosen, shares = ops.route(kernels, logits, self.experts.top_k, self.experts.renormalize)
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        ops = self.ops
+        router_logits = ops.linear(x, self.router, dtype=float32)
+        experts, expert_weights = ops.route(router_logits, self.spec.top_k, self.spec.renormalize)
         if self.choices is not None:
-            self.choices.append(chosen)
-        by_expert, order = chosen.flatten().sort(stable=True)
-        offsets = torch.searchsorted(by_expert, self.boundaries, out_int32=True)
-        places = order.argsort().view_as(chosen)
-        inner = ops.swiglu(kernels, ops.linear(kernels, ops.dispatch(normed, order, places), self.gate_up, offsets))
-        return ops.combine(kernels, ops.linear(kernels, inner, self.down, offsets), places, shares, x, self.multiplier)
+            self.choices.append(experts)
+
+        # Expert e gets rows offsets[e] to offsets[e + 1]. `places` holds the rows that each token is copied to.
+        sorted_experts, order = experts.flatten().sort(stable=True)
+        offsets = torch.searchsorted(sorted_experts, self.expert_ids, out_int32=True)
+        places = order.argsort().view_as(experts)
+
+        inputs = ops.dispatch(x, order, places)
+        gate_up = ops.linear(inputs, self.gate_up, offsets)
+        outputs = ops.linear(ops.swiglu(gate_up), self.down, offsets)
+        return ops.combine(outputs, places, expert_weights, residual, self.multiplier)
+
+
+_CLASS_OF_SPEC: dict[type, Any] = {AttentionSpec: Attention, MlpSpec: Mlp, MoeSpec: Moe}
+
+
+class Layer:
+    def __init__(self, spec: LayerSpec, name: str, weights: Weights, ops: Ops) -> None:
+        self.name = name
+        self.ops = ops
+        self.norm_before_mixer = weights.norms[f"{name}.{spec.norm_before_mixer}"]
+        self.mixer: Attention = _CLASS_OF_SPEC[type(spec.mixer)](spec.mixer, name, weights, ops)
+        self.norm_before_mlp = weights.norms[f"{name}.{spec.norm_before_mlp}"]
+        self.mlp: Mlp | Moe = _CLASS_OF_SPEC[type(spec.mlp)](spec.mlp, name, weights, ops)
+
+    def forward(self, x: Tensor, batch: TokenBatch, cache: Tensor) -> Tensor:
+        normed = self.ops.rms_norm(x, self.norm_before_mixer)
+        x = self.mixer.forward(normed, x, batch, cache)
+        normed = self.ops.rms_norm(x, self.norm_before_mlp)
+        return self.mlp.forward(normed, x)

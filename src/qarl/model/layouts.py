@@ -1,35 +1,64 @@
-"""Where each of our weights lies in a family's checkpoint. Only experts and routers differ from our own names."""
+"""Where each of our weights lies in a family's checkpoints."""
 
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from qarl.model.config import ModelConfig
+from qarl.model.specs import Shape
 
 ALL = slice(None)
+
+Layout = Mapping[str, str]
+"""Maps our name of a weight within a layer to the checkpoint's. A weight that is left out has the same name in both.
+
+A stored name with `{expert}` in it stands for one tensor for each expert. Weights that map to the same stored name
+lie in that one tensor, stacked along the outputs in the order of the forward. List them in that order.
+"""
+
+
+@dataclass(frozen=True)
+class Layouts:
+    published: Layout = field(default_factory=dict)
+    """As the family's models are on the hub. Models are saved in this layout."""
+    in_memory: Layout = field(default_factory=dict)
+    """As transformers holds them, and as it saves them with `save_original_format=False`."""
+    per_expert: Layout | None = None
+    """Only for a family that is published with its experts stacked: each expert apart, as vLLM takes their codes."""
+
+    def of_checkpoint(self, stored_names: list[str]) -> Layout:
+        """The layout that a checkpoint with these tensors was saved in."""
+        only_in_memory = tuple(set(self.in_memory.values()) - set(self.published.values()))
+        if any(name.endswith(only_in_memory) for name in stored_names):
+            return self.in_memory
+        return self.published
 
 
 class Piece(NamedTuple):
     """`ours[part]` is `stored[stored_part]`."""
 
     stored: str
-    stored_shape: tuple[int, ...]
+    stored_shape: Shape
     part: Any = ALL
     stored_part: Any = ALL
 
 
-def pieces(config: ModelConfig, name: str, published: bool = True) -> list[Piece]:
-    """In the layout that the family is published in, or else the one that transformers holds in memory."""
-    shape = config.shapes[name]
-    granite = config.family == "granitemoe"
-    layer, _, rest = name.partition(".mlp.")
-    block = f"{layer}.block_sparse_moe" if granite else f"{layer}.mlp"
-    if granite and rest == "gate.weight":
-        return [Piece(f"{block}.router.layer.weight" if published else f"{block}.router.weight", shape)]
-    if not rest.startswith("experts."):
+def pieces(name: str, shapes: Mapping[str, Shape], layout: Layout) -> list[Piece]:
+    """The stored tensors that make up one of our weights. `shapes` holds all of the model's."""
+    shape = shapes[name]
+    match = re.fullmatch(r"(model\.layers\.\d+\.)(.+)", name)
+    if not match or match[2] not in layout:
         return [Piece(name, shape)]
-    kind, (count, n, k) = rest.split(".")[1], shape
-    if published and not granite:
-        return [Piece(f"{block}.experts.{index}.{kind}.weight", (n, k), part=index) for index in range(count)]
-    if kind == "down_proj":
-        return [Piece(f"{block}.output_linear.weight" if published else f"{block}.experts.down_proj", shape)]
-    fused = f"{block}.input_linear.weight" if published else f"{block}.experts.gate_up_proj"
-    return [Piece(fused, (count, 2 * n, k), stored_part=(ALL, slice(n) if kind == "gate_proj" else slice(n, None)))]
+    layer, within_layer = match.groups()
+    stored = layer + layout[within_layer]
+
+    if "{expert}" in stored:
+        return [Piece(stored.format(expert=expert), shape[1:], part=expert) for expert in range(shape[0])]
+
+    stacked = [layer + ours for ours, theirs in layout.items() if theirs == layout[within_layer]]
+    if len(stacked) == 1:
+        return [Piece(stored, shape)]
+    sizes = [shapes[each][-2] for each in stacked]
+    start = sum(sizes[: stacked.index(name)])
+    outputs = slice(start, start + shape[-2])
+    return [Piece(stored, (*shape[:-2], sum(sizes), shape[-1]), stored_part=(..., outputs, ALL))]

@@ -71,8 +71,7 @@ def response_states(model: Transformer, responses: Sequence[Tokens], recompute: 
             lengths.append(len(inputs))
         groups.append(tuple(lengths))
     device = model.kernels.device
-    # Every layer writes all the keys that it reads, so one layer's cache serves them all.
-    caches = [model.new_cache(pages)] * len(model.layers)
+    caches = model.scratch_caches(pages)
     batch = TokenBatch.of(segments, device, tuple(groups))
     return model.forward(batch, caches, torch.tensor(rows, device=device), recompute)
 

@@ -5,27 +5,36 @@ from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from qarl.errors import QarlError
-from qarl.model.config import ModelConfig
+from qarl.model.config import LM_HEAD, ModelConfig
+from qarl.model.specs import GemmSpec
 from qarl.quant.formats import SCALE_RULES, SCHEMES, UNQUANTIZED, Scheme
 from qarl.quant.settings import QuantSettings
 
 Plan = dict[str, Scheme]
 """The scheme of each projection and of the head, by name."""
 
-# Projections that run as one GEMM, here and in serving engines.
-_FUSED = {"k_proj": "q_proj", "v_proj": "q_proj", "up_proj": "gate_proj"}
+# Other tools' lists of layers to ignore hold these, so --unquantized accepts them, though they are no projections.
+_NEVER_QUANTIZED = (LM_HEAD, "embed_tokens", "gate", "mlp.gate")
+_DEFAULT_GROUP_SIZES = [128, 64, 32]
 
 
 def make_plan(config: ModelConfig, settings: QuantSettings) -> Plan:
-    skipped = _unquantized(config, settings.unquantized)
-    plan = {name: UNQUANTIZED if name in skipped else SCHEMES[settings.scheme] for name in config.projections}
+    unquantized = _matching_projections(config, settings.unquantized)
+    for gemm in config.gemms:
+        _refuse_split_gemm(gemm, unquantized)
+    plan = {}
+    for name in config.projections:
+        plan[name] = UNQUANTIZED if name in unquantized else SCHEMES[settings.scheme]
     plan[config.head] = SCHEMES[settings.head_scheme]
-    if "lm_head" in settings.unquantized and plan[config.head] is not UNQUANTIZED:
+    if LM_HEAD in settings.unquantized and plan[config.head] is not UNQUANTIZED:
         raise QarlError(f"--unquantized lm_head contradicts --head-scheme {settings.head_scheme}. Leave one out.")
-    widths = {name: config.shapes[f"{name}.weight"][-1] for name, scheme in plan.items() if scheme.grouped}
-    if widths:
-        group, divisors = _group_size(widths, settings.group_size), SCALE_RULES[settings.scale_rule]
-        plan |= {name: replace(plan[name], group=group, divisors=divisors) for name in widths}
+
+    grouped = [name for name, scheme in plan.items() if scheme.grouped]
+    if grouped:
+        input_sizes = {name: config.shapes[f"{name}.weight"][-1] for name in grouped}
+        group_size = _group_size(input_sizes, settings.group_size)
+        for name in grouped:
+            plan[name] = replace(plan[name], group=group_size, divisors=SCALE_RULES[settings.scale_rule])
     return plan
 
 
@@ -33,29 +42,42 @@ def bf16_plan(config: ModelConfig) -> Plan:
     return dict.fromkeys([*config.projections, config.head], UNQUANTIZED)
 
 
-def _unquantized(config: ModelConfig, patterns: list[str]) -> set[str]:
-    skipped = set()
+def _matching_projections(config: ModelConfig, patterns: list[str]) -> set[str]:
+    """A pattern matches any run of whole parts of a dotted name."""
+    found = set()
     for pattern in patterns:
-        matches = {name for name in config.projections if fnmatchcase(f".{name}.", f"*.{pattern.strip('.')}.*")}
-        if not matches and pattern not in ("lm_head", "embed_tokens", "gate", "mlp.gate"):
+        wildcard = f"*.{pattern.strip('.')}.*"
+        matches = {name for name in config.projections if fnmatchcase(f".{name}.", wildcard)}
+        if not matches and pattern not in _NEVER_QUANTIZED:
             example = list(config.projections)[-1]
             raise QarlError(f"--unquantized {pattern} matches no layer. Give a run of parts of a name like {example}.")
-        skipped |= matches
-    for name in config.projections:
-        block, _, kind = name.rpartition(".")
-        if kind in _FUSED and (name in skipped) != (f"{block}.{_FUSED[kind]}" in skipped):
-            together = "gate_proj and up_proj" if kind == "up_proj" else "q_proj, k_proj and v_proj"
-            raise QarlError(f"{together} of {block} run as one GEMM. Give --unquantized all of them or none.")
-    return skipped
+        found |= matches
+    return found
 
 
-def _group_size(widths: dict[str, int], chosen: int | None) -> int:
-    common = math.gcd(*widths.values())
-    for size in [chosen] if chosen else [128, 64, 32]:
-        if common % size == 0:
+def _refuse_split_gemm(gemm: GemmSpec, unquantized: set[str]) -> None:
+    chosen = unquantized & gemm.shapes.keys()
+    if chosen and chosen != gemm.shapes.keys():
+        module = gemm.name.rpartition(".")[0]
+        *others, last = [name.removeprefix(f"{module}.") for name in gemm.shapes]
+        together = f"{', '.join(others)} and {last}"
+        raise QarlError(f"{together} of {module} run as one GEMM. Give --unquantized all of them or none.")
+
+
+def _group_size(input_sizes: dict[str, int], chosen: int | None) -> int:
+    """The chosen size, or else the largest default, provided that it divides every matrix's number of inputs."""
+    common_divisor = math.gcd(*input_sizes.values())
+    candidates = [chosen] if chosen else _DEFAULT_GROUP_SIZES
+    for size in candidates:
+        if common_divisor % size == 0:
             return size
-    name = next(name for name, width in widths.items() if width % size)
-    fitting = [size for size in range(128, 0, -8) if common % size == 0]
-    fitting.sort(key=lambda size: size.bit_count() > 1)
-    advice = f"Use --group-size {fitting[0]}." if fitting else "No group size fits this model: use an 8-bit scheme."
-    raise QarlError(f"groups of {size} do not divide the {widths[name]} inputs of {name}. {advice}")
+
+    size = candidates[-1]
+    name = next(name for name, input_size in input_sizes.items() if input_size % size)
+    fitting = [size for size in range(128, 0, -8) if common_divisor % size == 0]
+    powers_of_two = [size for size in fitting if size.bit_count() == 1]
+    if fitting:
+        advice = f"Use --group-size {max(powers_of_two or fitting)}."
+    else:
+        advice = "No group size fits this model: use an 8-bit scheme."
+    raise QarlError(f"groups of {size} do not divide the {input_sizes[name]} inputs of {name}. {advice}")

@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from collections import defaultdict
 from collections.abc import Callable, Container, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -37,28 +38,36 @@ def save_model(
     own_bytes = sum(map(math.prod, shapes.values())) * dtype.itemsize // ranks.size
     # One of several ranks has room for no more than it holds already.
     shard_bytes = min(SHARD_BYTES, max(own_bytes, _LEAST_SHARD_BYTES))
-    tensors = published(source.config, lambda name: whole(name).to("cpu", dtype))
+    tensors = stored_tensors(source.config, lambda name: whole(name).to("cpu", dtype))
     write_folder(out, source, tensors, {"dtype": str(dtype).removeprefix("torch.")}, shard_bytes)
 
 
-def published(
-    config: ModelConfig, value: Callable[[str], Tensor], stacked: Container[str] = ()
+def stored_tensors(
+    config: ModelConfig,
+    value: Callable[[str], Tensor],
+    in_memory_layout: Container[str] = (),
+    left_out: Container[str] = (),
 ) -> Iterator[tuple[str, Tensor]]:
     """Our weights, one at a time, under the names and shapes that the family is published in.
 
-    Those named in `stacked` take the layout that transformers holds in memory.
+    Those named in `in_memory_layout` are laid out as transformers holds them instead.
     """
-    fused: dict[str, Tensor] = {}
+    incomplete: dict[str, list[Tensor]] = defaultdict(list)
     for name in config.shapes:
+        if name in left_out:
+            continue
         tensor = value(name)
-        for piece in pieces(config, name, published=name not in stacked):
-            if piece.stored_part is ALL:
-                # safetensors refuses tensors that share memory, as slices of one stack do.
-                yield piece.stored, tensor if piece.part is ALL else tensor[piece.part].clone()
-            elif piece.stored not in fused:
-                fused[piece.stored] = tensor
+        layout = config.layouts.in_memory if name in in_memory_layout else config.layouts.published
+        for piece in pieces(name, config.shapes, layout):
+            if piece.part is not ALL:
+                # Clone first: safetensors refuses tensors that share memory, as the experts of one stack do.
+                yield piece.stored, tensor[piece.part].clone()
+            elif piece.stored_part is ALL:
+                yield piece.stored, tensor
             else:
-                yield piece.stored, torch.cat([fused.pop(piece.stored), tensor], dim=1)
+                incomplete[piece.stored].append(tensor)
+                if sum(part.shape[-2] for part in incomplete[piece.stored]) == piece.stored_shape[-2]:
+                    yield piece.stored, torch.cat(incomplete.pop(piece.stored), dim=-2)
 
 
 def write_folder(

@@ -14,6 +14,7 @@ from qarl.kernels.autograd import Linear, Norm
 from qarl.kernels.protocol import Kernels, PackedWeight
 from qarl.model.config import EMBEDDING, ModelConfig
 from qarl.model.plan import Plan
+from qarl.model.specs import GemmSpec
 from qarl.quant.formats import BF16, UNQUANTIZED, QuantizedWeight, Scheme, concatenate
 
 
@@ -55,19 +56,25 @@ class Weights:
         reader = _Reader(config, kernels, source, ranks)
         embedding = reader.bf16(f"{EMBEDDING}.weight")
         linears = {}
-        for names in config.gemms:
-            scheme = plan.get(names[0], UNQUANTIZED)
-            if names == (EMBEDDING,):
+        for gemm in config.gemms:
+            scheme = plan.get(gemm.name, UNQUANTIZED)
+            if gemm.name == EMBEDDING:
                 quantized = kernels.quantize(embedding, scheme)
             else:
-                quantized = concatenate([reader.quantized(f"{name}.weight", scheme) for name in names])
-            widths = {name: config.shapes[f"{name}.weight"][-2] for name in names}
-            linears[names[0]] = Linear(widths, kernels.pack(quantized), reader.bias(names))
+                quantized = concatenate([reader.quantized(f"{name}.weight", scheme) for name in gemm.shapes])
+            linears[gemm.name] = Linear(gemm.outputs, kernels.pack(quantized), reader.bias(gemm))
         norms = {}
         for name in config.norms:
-            norms[name] = Norm(name, reader.bf16(f"{name}.weight").float(), config.eps)
+            norms[name] = Norm(name, reader.bf16(f"{name}.weight").float(), config.rms_norm_eps)
         return cls(
-            config, dict(plan), kernels, version, embedding, MappingProxyType(linears), MappingProxyType(norms), ranks
+            config=config,
+            plan=dict(plan),
+            kernels=kernels,
+            version=version,
+            embedding=embedding,
+            linears=MappingProxyType(linears),
+            norms=MappingProxyType(norms),
+            ranks=ranks,
         )
 
     def codes(self) -> list[PackedWeight]:
@@ -120,11 +127,10 @@ class _Reader:
         assert own_rows.scales is not None
         return QuantizedWeight(self._gather(name, own_rows.codes), self._gather(name, own_rows.scales), scheme)
 
-    def bias(self, names: tuple[str, ...]) -> Tensor | None:
-        """The fp32 bias of matrices that run as one GEMM."""
-        if f"{names[0]}.bias" not in self.config.shapes:
+    def bias(self, gemm: GemmSpec) -> Tensor | None:
+        if not gemm.bias:
             return None
-        return torch.cat([self.bf16(f"{name}.bias") for name in names]).float()
+        return torch.cat([self.bf16(f"{name}.bias") for name in gemm.shapes]).float()
 
     def _gather(self, name: str, own_rows: Tensor) -> Tensor:
         return self.ranks.gather_rows(own_rows, self.config.shapes[name][0])

@@ -38,13 +38,13 @@ class ModelRunner:
         """The cache has as many pages as the settings allow, and at most `max_pages`."""
         self._model = model
         self._max_logit_rows = settings.rollout_batch
-        self._page_bytes = model.new_cache(1).nbytes * len(model.layers)
+        self._page_bytes = sum(cache.nbytes for cache in model.new_caches(1))
         allowed_pages = int(_cache_bytes(model, settings) / self._page_bytes)
         self.num_pages = allowed_pages if max_pages is None else min(allowed_pages, max_pages)
 
         self._replays = settings.cuda_graphs and model.kernels.recorder() is not None
         spare_pages = 1 if self._replays else 0
-        self._caches = [model.new_cache(self.num_pages + spare_pages) for _ in model.layers]
+        self._caches = model.new_caches(self.num_pages + spare_pages)
         self._table_width = 1
         self._decoder: ReplayedDecoder | None = None
 

@@ -12,6 +12,7 @@ from qarl.kernels.cores import memory_limit
 from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig, block_of
 from qarl.model.plan import Plan, bf16_plan, make_plan
+from qarl.model.specs import LayerSpec, MoeSpec
 from qarl.records import PAGE_SIZE, pages_for
 from qarl.sample.settings import HOST_CACHE_GIB
 from qarl.training.settings import TrainSettings
@@ -44,7 +45,7 @@ def estimate(config: ModelConfig, settings: TrainSettings, longest_prompt: int, 
         "runtime": _RUNTIME,
         "masters and gradients": (8 * count + (config.stored_bytes * total if settings.lora_rank else 0)) / ranks,
         "optimizer": (2 * muon + 8 * (count - muon)) / ranks,
-        "quantized weights": packed + 2 * config.vocabulary * config.width,
+        "quantized weights": packed + 2 * config.vocabulary * config.hidden_size,
         "cache or activations": max(_cache(config, settings, longest_prompt, ranks), update),
     }
 
@@ -104,16 +105,28 @@ def _cache(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ra
     pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.max_new_tokens)
     # By default a GPU's cache shrinks to what is free, so no more than this is needed there either.
     budget = settings.kv_cache_gib or HOST_CACHE_GIB
-    return min(budget * GIB, pages * PAGE_SIZE * config.layers * 4 * config.heads.widths[1])
+    return min(budget * GIB, pages * PAGE_SIZE * sum(4 * layer.mixer.heads.qkv_sizes[1] for layer in config.layers))
 
 
 def _update(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
     whole_step = settings.prompts_per_step * (longest_prompt + settings.samples_per_prompt * settings.max_new_tokens)
     tokens = max(min(settings.micro_batch_tokens, whole_step / ranks), longest_prompt + settings.max_new_tokens)
-    (q, k, v), experts = config.heads.widths, config.experts
-    mlp = experts.top_k * (6 * experts.width + 4 * config.width) if experts else 6 * config.mlp_width
-    layer = 12 * config.width + 2 * (2 * q + k + v) + 4 * (q + k) * config.qk_norm + mlp
-    kept = config.layers * (4 * config.width if settings.recompute_activations else layer)
+    per_layer = [_activation_bytes(layer, config.hidden_size) for layer in config.layers]
+    kept = 4 * config.hidden_size * len(config.layers) if settings.recompute_activations else sum(per_layer)
     logits = 4 * min(tokens * config.vocabulary, LOGITS_KEPT + LOGITS_PER_CHUNK)
     dequantized = 6 * max(map(math.prod, config.shapes.values()))
-    return tokens * (kept + 3 * layer) + logits + dequantized
+    return tokens * (kept + 3 * max(per_layer)) + logits + dequantized
+
+
+def _activation_bytes(layer: LayerSpec, hidden_size: int) -> int:
+    """What one layer keeps of one token for the backward."""
+    q_size, k_size, v_size = layer.mixer.heads.qkv_sizes
+    attention = 2 * (2 * q_size + k_size + v_size)
+    if layer.mixer.qk_norm:
+        attention += 4 * (q_size + k_size)
+    mlp = 6 * layer.mlp.intermediate_size
+    if isinstance(layer.mlp, MoeSpec):
+        mlp = layer.mlp.top_k * (mlp + 4 * hidden_size)
+    # Each of the two norms keeps its fp32 input and its bf16 output.
+    norms = 12 * hidden_size
+    return norms + attention + mlp

@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import shlex
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -36,7 +36,7 @@ def how_to_start(folder: ModelFolder, settings: QuantSettings, server: Server) -
         value = getattr(settings, name)
         if name == "scheme" or value != field.get_default(call_default_factory=True):
             export += [flag(name), *(value if isinstance(value, list) else [value])]
-    export += ["--plain-experts"] if folder.config.experts else []
+    export += ["--plain-experts"] if folder.config.has_experts else []
     host, _, port = server.address.netloc.rpartition(":")
     place = ["--host", host.strip("[]"), "--port", port] if host and port.isdigit() else []
     serve = f'VLLM_SERVER_DEV_MODE=1 vllm serve "$PWD/served" {shlex.join([*place, *SERVE_FLAGS])}'
@@ -74,13 +74,13 @@ def _check_config(served: dict[str, Any], folder: ModelFolder, changes: dict[str
     if _quantization(served) != _quantization(changes):
         raise ServerError(_OTHER_SCHEME)
     try:
-        theirs = asdict(read_config({key: value for key, value in served.items() if key != "quantization_config"}))
+        theirs = read_config({key: value for key, value in served.items() if key != "quantization_config"})
     except QarlError:
         raise ServerError(f"it serves another model, of type {served.get('model_type')!s:.40}") from None
-    ours = asdict(folder.config) | {"tied": changes.get("tie_word_embeddings", folder.config.tied)}
-    for name in ours:
-        if name != "stored_bytes" and theirs[name] != ours[name]:
-            raise ServerError(f"it serves another model, with {name} {theirs[name]!s:.80} and not {ours[name]!s:.80}")
+    tied = changes.get("tie_word_embeddings", folder.config.tie_word_embeddings)
+    ours = replace(folder.config, tie_word_embeddings=tied)
+    if difference := theirs.difference_from(ours):
+        raise ServerError(f"it serves another model, with {difference}")
 
 
 def _quantization(config: dict[str, Any]) -> object:

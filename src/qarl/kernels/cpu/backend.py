@@ -11,9 +11,10 @@ from qarl.kernels.cpu import native
 from qarl.kernels.cpu.gradients import CpuGradients
 from qarl.kernels.cpu.native import address
 from qarl.kernels.gradients import Gradients
-from qarl.kernels.protocol import PackedWeight, Scores
+from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.products import DequantizedBackward
+from qarl.kernels.protocol import GemmBackward, PackedWeight, Scores
 from qarl.quant.formats import BF16, FP8, INT4, INT8, QuantizedWeight, Scheme
-from qarl.records import Heads
 
 # As in csrc/kernels.h.
 _FORMATS = {BF16: 0, INT8: 1, INT4: 2, FP8: 3}
@@ -107,15 +108,20 @@ class CpuKernels:
         )  # fmt: skip
         return out
 
-    def new_cache(self, pages: int, heads: Heads) -> Tensor:
-        return torch.empty(pages, heads.keys, 2 * self._native.page_words(heads.size), dtype=bfloat16)
+    def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
+        return DequantizedBackward(self, weight)
 
-    def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: Heads) -> Tensor:
+    def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
+        return torch.empty(pages, heads.num_kv_heads, 2 * self._native.page_words(heads.head_dim), dtype=bfloat16)
+
+    def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         tokens = qkv.shape[0]
-        out = torch.empty(tokens, heads.queries * heads.size, dtype=bfloat16)
+        out = torch.empty(tokens, heads.num_heads * heads.head_dim, dtype=bfloat16)
         self._native.attention(
-            address(qkv, bfloat16), tokens, heads.queries, heads.keys, heads.size, address(rope, float32), heads.scale,
-            batch.layout.data_ptr(), batch.tables.data_ptr(), batch.tables.shape[1], cache.data_ptr(), out.data_ptr(),
+            address(qkv, bfloat16), tokens, heads.num_heads, heads.num_kv_heads, heads.head_dim,
+            address(rope, float32), heads.scale,
+            batch.layout.data_ptr(), batch.tables.data_ptr(), batch.tables.shape[1],
+            cache.data_ptr(), out.data_ptr(),
         )  # fmt: skip
         return out
 

@@ -8,7 +8,7 @@ from torch import Tensor, bfloat16, float32
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.native import address
 from qarl.kernels.gradients import Gradients
-from qarl.records import Heads
+from qarl.kernels.heads import AttentionHeads
 
 _ROWS_PER_BLOCK = 64
 
@@ -32,7 +32,7 @@ class CpuGradients(Gradients):
         self._native.swiglu_gradient(address(grad, bfloat16), address(gate_up, bfloat16), *grad.shape, out.data_ptr())
         return out
 
-    def attention(self, grad: Tensor, qkv: Tensor, rope: Tensor, batch: TokenBatch, heads: Heads) -> Tensor:
+    def attention(self, grad: Tensor, qkv: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads) -> Tensor:
         spans, end = [], 0
         for lengths in batch.groups:
             prompt = end
@@ -41,7 +41,7 @@ class CpuGradients(Gradients):
                 end += length
         segments, out = torch.tensor(spans, dtype=torch.int32), torch.empty_like(qkv)
         self._native.attention_gradient(
-            address(grad, bfloat16), address(qkv, bfloat16), heads.queries, heads.keys, heads.size,
+            address(grad, bfloat16), address(qkv, bfloat16), heads.num_heads, heads.num_kv_heads, heads.head_dim,
             address(rope, float32), heads.scale, segments.data_ptr(), len(spans), out.data_ptr(),
         )  # fmt: skip
         return out

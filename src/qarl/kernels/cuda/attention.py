@@ -14,30 +14,37 @@ from torch import Tensor
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
-from qarl.records import PAGE_SIZE, Heads
+from qarl.kernels.heads import AttentionHeads
+from qarl.records import PAGE_SIZE
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _ROWS = 64
 
 
-def new_cache(pages: int, heads: Heads, device: torch.device) -> Tensor:
-    """[slots, key heads and then value heads, head size]."""
-    return torch.empty(pages * PAGE_SIZE, 2 * heads.keys, heads.size, dtype=torch.bfloat16, device=device)
+def new_cache(pages: int, heads: AttentionHeads, device: torch.device) -> Tensor:
+    """[slots, key heads and then value heads, head_dim]."""
+    return torch.empty(pages * PAGE_SIZE, 2 * heads.num_kv_heads, heads.head_dim, dtype=torch.bfloat16, device=device)
 
 
-def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: Heads) -> Tensor:
-    tokens, shape = len(qkv), {"QUERIES": heads.queries, "KEYS": heads.keys, "SIZE": heads.size}
-    queries, out = qkv.new_empty(tokens, heads.widths[0]), qkv.new_empty(tokens, heads.widths[0])
-    rows, columns = row_tile(heads.size // 2)
+def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
+    tokens = len(qkv)
+    shape = {"QUERIES": heads.num_heads, "KEYS": heads.num_kv_heads, "SIZE": heads.head_dim}
+    queries = qkv.new_empty(tokens, heads.num_heads * heads.head_dim)
+    out = torch.empty_like(queries)
+
+    rows, columns = row_tile(heads.head_dim // 2)
+    num_rows = tokens * (heads.num_heads + 2 * heads.num_kv_heads)
     launch(
-        _rotate, (tiles(tokens * (heads.queries + 2 * heads.keys), rows),), qkv, rope, batch.layout, queries, cache,
-        tokens, **shape, ROWS=rows, COLUMNS=columns, num_warps=8,
+        _rotate, (tiles(num_rows, rows),), qkv, rope, batch.layout, queries, cache, tokens,
+        **shape, ROWS=rows, COLUMNS=columns, num_warps=8,
     )  # fmt: skip
-    columns = max(16, power_of_two(heads.size))
+
+    rows = max(_ROWS, power_of_two(heads.num_heads // heads.num_kv_heads))
+    columns = max(16, power_of_two(heads.head_dim))
     launch(
-        _attend, (tokens, heads.keys), queries, cache, batch.layout, batch.tables, out, tokens, batch.tables.shape[1],
-        heads.scale * math.log2(math.e), **shape, ROWS=max(_ROWS, power_of_two(heads.queries // heads.keys)),
-        COLUMNS=columns, BLOCK=64 if columns <= 128 else 32, num_warps=4, num_stages=2,
+        _attend, (tokens, heads.num_kv_heads), queries, cache, batch.layout, batch.tables, out,
+        tokens, batch.tables.shape[1], heads.scale * math.log2(math.e),
+        **shape, ROWS=rows, COLUMNS=columns, BLOCK=64 if columns <= 128 else 32, num_warps=4, num_stages=2,
     )  # fmt: skip
     return out
 

@@ -7,9 +7,10 @@ from qarl.kernels.cuda import attention, gemm, logits, rowwise
 from qarl.kernels.cuda.graphs import GraphRecorder
 from qarl.kernels.cuda.quantize import dequantize, quantize
 from qarl.kernels.gradients import Gradients
-from qarl.kernels.protocol import PackedWeight, Recorder
+from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.products import DequantizedBackward
+from qarl.kernels.protocol import GemmBackward, PackedWeight, Recorder
 from qarl.quant.formats import BF16, INT4, QuantizedWeight
-from qarl.records import Heads
 
 
 class TritonKernels:
@@ -46,7 +47,10 @@ class TritonKernels:
             return int((changed & 15).count_nonzero() + (changed >> 4).count_nonzero())
         return int(changed.count_nonzero())
 
-    def new_cache(self, pages: int, heads: Heads) -> Tensor:
+    def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
+        return DequantizedBackward(self, weight)
+
+    def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
         return attention.new_cache(pages, heads, self.device)
 
     quantize = staticmethod(quantize)

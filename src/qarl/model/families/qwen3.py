@@ -1,0 +1,16 @@
+"""Qwen3: Llama with norms on queries and keys."""
+
+from typing import Any
+
+from qarl.model.config import ModelConfig
+from qarl.model.hf_config import read_attention, read_model
+from qarl.model.specs import LayerSpec, MlpSpec
+
+# sliding_window has no effect without use_sliding_window, which is refused.
+KEYS = {"attention_bias", "sliding_window"}
+
+
+def read(hf: Any) -> ModelConfig:
+    attention = read_attention(hf, qkv_bias=hf.attention_bias, output_bias=hf.attention_bias, qk_norm=True)
+    mlp = MlpSpec(hf.intermediate_size)
+    return read_model(hf, [LayerSpec(attention, mlp)] * hf.num_hidden_layers)
