@@ -2,12 +2,17 @@
 
 import json
 import logging
-from collections.abc import Iterable, Sequence
-from itertools import groupby
-from typing import Any
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from datetime import datetime
+from enum import Enum, auto
+from typing import Any, NamedTuple
 
 from pydantic import Field, field_validator
 
+from qarl.data.chat_template import THINK_TAGS, ChatTemplate, looks_templated, template_source
+from qarl.data.control_tokens import MARK, tokenize
 from qarl.data.messages import edit_question, read_prompt
 from qarl.errors import QarlError
 from qarl.records import Message, Problem, Prompt
@@ -15,7 +20,7 @@ from qarl.settings import Settings
 
 log = logging.getLogger(__name__)
 
-_BATCH = 512
+_BATCH_SIZE = 512
 # Arguments of `apply_chat_template` itself, which would change what it returns and never reach the template.
 _RESERVED = {
     *("conversation", "messages", "tokenize", "add_generation_prompt", "continue_final_message", "padding"),
@@ -57,24 +62,115 @@ def _parse_variables(text: str) -> Any:
     if text.lstrip().startswith("{"):
         return json.loads(text)
     variables = {}
-    for pair in filter(str.strip, text.split(",")):
-        name, equals, value = map(str.strip, pair.partition("="))
-        if not equals or not name.isidentifier():
+    for pair in text.split(","):
+        if not pair.strip():
+            continue
+        name, equals, value = pair.partition("=")
+        if not equals or not name.strip().isidentifier():
             raise ValueError("write NAME=VALUE, or a JSON object")
-        try:
-            variables[name] = json.loads(value.lower() if value.lower() in ("true", "false") else value)
-        except ValueError:
-            variables[name] = value
+        variables[name.strip()] = _parse_value(value.strip())
     return variables
 
 
-def encode_prompt(prompt: Prompt, tokenizer: Any, settings: PromptSettings) -> list[int]:
-    """Text is one user message for a tokenizer with a chat template, and stays plain text for one without."""
-    checked = prompt if isinstance(prompt, str) else read_prompt("the prompt", prompt)
-    [ids] = _encode([checked], tokenizer, settings)
+def _parse_value(text: str) -> Any:
+    """A truth value in any case, other JSON, or else the text itself."""
+    if text.lower() in ("true", "false"):
+        return text.lower() == "true"
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
+
+
+class _Case(Enum):
+    """A prompt that is not simply put into the chat template."""
+
+    TEMPLATED = auto()
+    OTHER_TEMPLATE = auto()
+    ESCAPED = auto()
+    STARTED_THINKING = auto()
+
+
+class _Rendered(NamedTuple):
+    text: str
+    cases: list[_Case]
+
+
+_NOTICES = {
+    _Case.TEMPLATED: "already hold a chat template. They are used as they are, without --system-prompt, "
+    "--prompt-template or --chat-template-args.",
+    _Case.OTHER_TEMPLATE: "hold another model's chat template, which this model sees as part of the question.",
+    _Case.ESCAPED: "hold the name of a special token. It stays ordinary text.",
+}
+_CHANGES = {
+    _Case.TEMPLATED: "Prompts that already hold a chat template are now used as they are.",
+    _Case.ESCAPED: "The names of special tokens inside a problem now stay ordinary text.",
+    _Case.STARTED_THINKING: "A prompt that ends in the assistant's <think> no longer gets a second one.",
+}
+_DATE_CHANGE = "The model's chat template writes the date, and the run's first date was not recorded."
+
+
+def encode_prompt(
+    prompt: Prompt, tokenizer: Any, settings: PromptSettings, *, now: datetime | None = None
+) -> list[int]:
+    """Text is one user message for a tokenizer with a chat template, and stays plain text for one without.
+
+    A chat template that writes the date writes `now`, or by default today's.
+    """
+    if not isinstance(prompt, str):
+        prompt = read_prompt("the prompt", prompt)
+    template = ChatTemplate(tokenizer, settings.chat_template_args, now)
+    rendered = _render(prompt, template, settings)
+    if _Case.OTHER_TEMPLATE in rendered.cases:
+        raise _other_template("the prompt", prompt)
+    [ids] = _tokenize([rendered.text], tokenizer)
     if not ids:
         raise QarlError("the prompt is empty. The model needs at least one token to continue.")
     return ids
+
+
+def encode_problems(
+    problems: Iterable[Problem],
+    tokenizer: Any,
+    settings: PromptSettings,
+    limit: int | None = None,
+    *,
+    now: datetime | None = None,
+    resuming: bool = False,
+) -> list[tuple[Problem, list[int]]]:
+    """Each problem with its token ids, without those beyond `max_prompt_tokens` or `limit`, the model's own room.
+
+    Another model's chat template is refused. A run that is `resuming` has trained on it already, and is only warned.
+    """
+    label = getattr(problems, "name", "the data")
+    problems = list(problems)
+    template = ChatTemplate(tokenizer, settings.chat_template_args, now)
+    max_tokens = settings.max_prompt_tokens if limit is None else min(limit, settings.max_prompt_tokens)
+
+    kept = []
+    skipped_lengths = []
+    cases: Counter[_Case] = Counter()
+    for start in range(0, len(problems), _BATCH_SIZE):
+        batch = problems[start : start + _BATCH_SIZE]
+        texts = []
+        for problem in batch:
+            rendered = _render(problem.prompt, template, settings)
+            if _Case.OTHER_TEMPLATE in rendered.cases and not resuming:
+                raise _other_template(f"{label}: a prompt", problem.prompt)
+            cases.update(rendered.cases)
+            texts.append(rendered.text)
+        for problem, ids in zip(batch, _tokenize(texts, tokenizer), strict=True):
+            if len(ids) <= max_tokens:
+                kept.append((problem, ids))
+            else:
+                skipped_lengths.append(len(ids))
+
+    for case, notice in _NOTICES.items():
+        if cases[case]:
+            log.warning("%s: %d of %d prompts %s", label, cases[case], len(problems), notice)
+    if skipped_lengths:
+        _report_skipped(label, skipped_lengths, len(problems), max_tokens, settings)
+    return kept
 
 
 def prompt_room(positions: int, max_new_tokens: int) -> int:
@@ -84,66 +180,108 @@ def prompt_room(positions: int, max_new_tokens: int) -> int:
     return positions - max_new_tokens
 
 
-def encode_problems(
-    problems: Iterable[Problem], tokenizer: Any, settings: PromptSettings, limit: int | None = None
-) -> list[tuple[Problem, list[int]]]:
-    """Each problem with its token ids, without those beyond `max_prompt_tokens` or `limit`, the model's own room."""
-    label = getattr(problems, "name", "the data")
-    problems = list(problems)
-    allowed = settings.max_prompt_tokens if limit is None else min(limit, settings.max_prompt_tokens)
-    kept, too_long = [], []
-    for start in range(0, len(problems), _BATCH):
-        batch = problems[start : start + _BATCH]
-        for problem, ids in zip(batch, _encode([each.prompt for each in batch], tokenizer, settings), strict=True):
-            if len(ids) <= allowed:
-                kept.append((problem, ids))
-            else:
-                too_long.append(len(ids))
-    remedy = (
-        "Raise --max-prompt-tokens."
-        if allowed == settings.max_prompt_tokens
-        else "The model's context leaves no more room: lower --max-new-tokens."
-    )
-    if too_long and not kept:
-        raise QarlError(f"{label}: every prompt is over {allowed} tokens (the shortest has {min(too_long)}). {remedy}")
-    if too_long:
-        log.warning(
-            "%s: skipped %d of %d prompts that are over %d tokens (the longest has %d). %s",
-            *(label, len(too_long), len(problems), allowed, max(too_long), remedy),
-        )
-    return kept
+def uses_date(tokenizer: Any, settings: PromptSettings) -> bool:
+    """Whether the chat template can write the date, so that `now` matters. Nothing is rendered."""
+    source = template_source(tokenizer, settings.chat_template_args)
+    return source is not None and "strftime_now" in source
 
 
-def _encode(prompts: Sequence[Prompt], tokenizer: Any, settings: PromptSettings) -> list[list[int]]:
-    chats = [_messages(prompt, settings) for prompt in prompts]
-    if not tokenizer.chat_template:
-        texts = ["\n\n".join(message["content"] for message in chat) for chat in chats]
-        return tokenizer(texts, verbose=False)["input_ids"]
-    ids = []
-    for started, group in groupby(chats, key=lambda chat: chat[-1]["role"] == "assistant"):
-        try:
-            # The template writes any BOS itself, and this call does not let the tokenizer add a second.
-            ids += tokenizer.apply_chat_template(
-                list(group),
-                add_generation_prompt=not started,
-                continue_final_message=started,
-                return_dict=False,
-                tokenizer_kwargs={"verbose": False},
-                **settings.chat_template_args,
-            )
-        except Exception as error:  # A template can fail in any way that Jinja or its expressions can.
-            raise QarlError(
-                f"the model's chat template refuses a prompt: {error!s:.300}. "
-                "Check the messages' roles, --system-prompt and --chat-template-args."
-            ) from None
-    return ids
+def new_encodings(problems: Iterable[Problem], tokenizer: Any, settings: PromptSettings) -> list[str]:
+    """A sentence for each rule that gives some of these prompts other ids than the first release of qarl did."""
+    # Two moments that differ in every part.
+    template = ChatTemplate(tokenizer, settings.chat_template_args, datetime(2001, 2, 3, 4, 5, 6))
+    later_template = ChatTemplate(tokenizer, settings.chat_template_args, datetime(2012, 11, 20, 21, 22, 23))
+    may_write_date = uses_date(tokenizer, settings)
+
+    cases = set()
+    writes_date = False
+    for problem in problems:
+        rendered = _render(problem.prompt, template, settings)
+        # The first release put every prompt into the template as it was, and stopped if that was refused.
+        with suppress(QarlError):
+            if rendered.cases and rendered.text != template.render(_messages(problem.prompt, settings)):
+                cases.update(rendered.cases)
+        if may_write_date and not writes_date:
+            writes_date = rendered.text != _render(problem.prompt, later_template, settings).text
+
+    sentences = [sentence for case, sentence in _CHANGES.items() if case in cases]
+    return [*sentences, _DATE_CHANGE] if writes_date else sentences
+
+
+def _render(prompt: Prompt, template: ChatTemplate, settings: PromptSettings) -> _Rendered:
+    """The text to tokenize. Only the template, the settings and a wholly templated prompt make control tokens."""
+    cases = []
+    question = _lone_question(prompt)
+    if template.wrote(question):
+        return _Rendered(template.with_one_bos(question), [_Case.TEMPLATED])
+    if looks_templated(question):
+        cases.append(_Case.OTHER_TEMPLATE)
+
+    messages = _messages(_escape(prompt, template), settings)
+    text = template.render_started_thinking(messages)
+    if text is None:
+        text = template.render(messages)
+    else:
+        cases.append(_Case.STARTED_THINKING)
+    if MARK in text:
+        cases.append(_Case.ESCAPED)
+    return _Rendered(text, cases)
+
+
+def _lone_question(prompt: Prompt) -> str:
+    """The text of a prompt that is a text or one user message. For any other, an empty text."""
+    if isinstance(prompt, str):
+        return prompt
+    if len(prompt) == 1 and prompt[0]["role"] == "user":
+        return prompt[0]["content"]
+    return ""
+
+
+def _escape(prompt: Prompt, template: ChatTemplate) -> Prompt:
+    if isinstance(prompt, str):
+        return template.control_tokens.escape(prompt)
+    messages = []
+    for message in prompt:
+        # The assistant's thinking is marked with these tags, and templates look for them.
+        allowed = THINK_TAGS if message["role"] == "assistant" else ()
+        messages.append(template.control_tokens.escape(message, but=allowed))
+    return messages
 
 
 def _messages(prompt: Prompt, settings: PromptSettings) -> list[Message]:
-    if template := settings.prompt_template:
-        prompt = edit_question(prompt, lambda question: template.replace("{prompt}", question))
+    """The prompt as messages, with --prompt-template and --system-prompt applied."""
+    if prompt_template := settings.prompt_template:
+        prompt = edit_question(prompt, lambda question: prompt_template.replace("{prompt}", question))
     messages = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
     if settings.system_prompt is None:
         return messages
     others = [message for message in messages if message["role"] != "system"]
-    return [{"role": "system", "content": settings.system_prompt}, *others] if settings.system_prompt else others
+    if not settings.system_prompt:
+        return others
+    return [{"role": "system", "content": settings.system_prompt}, *others]
+
+
+def _tokenize(texts: list[str], tokenizer: Any) -> list[list[int]]:
+    # A chat template writes any BOS itself, so the tokenizer must not add a second.
+    return tokenize(tokenizer, texts, add_special_tokens=not tokenizer.chat_template)
+
+
+def _other_template(subject: str, prompt: Prompt) -> QarlError:
+    return QarlError(
+        f"{subject} already holds another model's chat template: {_lone_question(prompt)!r:.80}. "
+        "Give the plain question or its messages, or use the model that it was written for."
+    )
+
+
+def _report_skipped(label: str, lengths: list[int], total: int, max_tokens: int, settings: PromptSettings) -> None:
+    """Warn of the prompts that are too long, or refuse the data if all are."""
+    if max_tokens == settings.max_prompt_tokens:
+        remedy = "Raise --max-prompt-tokens."
+    else:
+        remedy = "The model's context leaves no more room: lower --max-new-tokens."
+    if len(lengths) == total:
+        raise QarlError(
+            f"{label}: every prompt is over {max_tokens} tokens (the shortest has {min(lengths)}). {remedy}"
+        )
+    skipped = f"skipped {len(lengths)} of {total} prompts that are over {max_tokens} tokens"
+    log.warning("%s: %s (the longest has %d). %s", label, skipped, max(lengths), remedy)
