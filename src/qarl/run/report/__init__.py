@@ -1,1 +1,1 @@
-"""report.html: one self-contained page about one run or several."""
+"""report.html: one page about a run, or several. Python chooses what it shows, and the scripts in assets/ draw it."""
