@@ -39,7 +39,7 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
 
         def stop(metrics: dict[str, Any]) -> None:
             if metrics["step"] > args.warm_up:
-                raise _Measured(metrics)
+                raise _Measured(metrics, time.perf_counter() - started, peak_memory_gib())
 
         try:
             qarl.train(
@@ -57,10 +57,11 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
                 callback=stop,
             )
         except _Measured as measured:
-            [metrics] = measured.args
+            metrics, seconds, peak = measured.args
     return {
         "seconds_per_step": metrics["time/step"],
-        "seconds_before_step": time.perf_counter() - started - metrics["time/step"],
+        "seconds_before_step": seconds - metrics["time/step"],
+        "peak_memory_gib": peak,
         "rollout_seconds": metrics["time/rollout"],
         "generated_tokens": metrics["tokens/generated"],
         "trained_tokens": metrics["tokens/trained"],
@@ -70,7 +71,7 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
 
 
 class _Measured(Exception):
-    """Ends the run after the measured step, before it writes a checkpoint that nobody wants."""
+    """Ends the run with the figures of the measured step, taken before its checkpoint is written."""
 
 
 def time_the_parts() -> Counter[str]:
@@ -111,8 +112,8 @@ def time_the_parts() -> Counter[str]:
     wrap(Optimizer, "step", "optimizer")
     for method in ("quantize", "flipped_since"):
         wrap(Weights, method, "requantizing and packing")
-    collect = Collector.collect
-    Collector.collect = lambda *args: spent.clear() or collect(*args)
+    begin = Collector.begin
+    Collector.begin = lambda *args: spent.clear() or begin(*args)
     return spent
 
 
@@ -134,7 +135,7 @@ def main() -> None:
     args = parser.parse_args()
     figures = rollout(args) if args.workload == "rollout" else step(args)
     note = "With sampling and log-probs, and with prefill except in the decode figure."
-    report("qarl", version("qarl-rl"), args, note, **figures, peak_memory_gib=peak_memory_gib())
+    report("qarl", version("qarl-rl"), args, note, **{"peak_memory_gib": peak_memory_gib()} | figures)
 
 
 if __name__ == "__main__":

@@ -35,7 +35,7 @@ def calculated() -> str:
     for name, raw in json.loads(Path(__file__).with_name("paper_models.json").read_text()).items():
         short = name.rpartition("/")[2]
         config, settings = read_config(raw), resolve(short.lower(), {})
-        prompt = settings.max_prompt_tokens or 1
+        prompt = settings.prompts.max_prompt_tokens or 1
         for gpus in GPUS:
             held = estimate(config, settings, prompt, gpus)
             sizes = [held["masters and gradients"] + held["optimizer"], held["quantized weights"], sum(held.values())]
@@ -52,7 +52,7 @@ def measured() -> str:
     folder = ModelFolder(workloads.MODEL)
     for scheme, optimizer, ranks in CASES:
         settings = resolve(None, STEP | {"data": PROBLEMS, "scheme": scheme, "optimizer": optimizer})
-        prompt = len(encode_prompt(PROBLEMS[0]["question"], folder.tokenizer, settings))
+        prompt = len(encode_prompt(PROBLEMS[0]["question"], folder.tokenizer, settings.prompts))
         with tempfile.TemporaryDirectory() as out:
             launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(ranks)]
             command = [*launcher, "-m", "benchmarks.scaling", "rank", scheme, optimizer, out]

@@ -6,7 +6,7 @@ from typing import Any, Literal, get_args, get_origin
 from pydantic.fields import FieldInfo
 
 from qarl.settings import flag
-from qarl.training.settings import COMPONENTS, TrainSettings
+from qarl.training.settings import TrainSettings
 
 PAGE = Path(__file__).with_name("settings.md")
 INTRODUCTION = """\
@@ -25,11 +25,11 @@ cannot be added or dropped.
 
 
 def render() -> str:
-    free = TrainSettings.model_fields.keys() - TrainSettings.fixed() - {"data"}
+    free = TrainSettings.fields().keys() - TrainSettings.fixed() - {"data"}
     lines = [INTRODUCTION]
-    for title, settings in COMPONENTS.items():
+    for title, fields in TrainSettings.sections().items():
         lines += [f"## {title}", "", "| flag | default | meaning |", "|---|---|---|"]
-        for name, field in settings.model_fields.items():
+        for name, field in fields.items():
             lines.append(f"| `{flag(name)}`{' †' * (name in free)} | {_default(field)} | {_meaning(field)} |")
         lines.append("")
     return "\n".join(lines)

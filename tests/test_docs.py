@@ -154,6 +154,12 @@ def test_the_page_of_settings_is_current():
     assert (ROOT / "docs/settings.md").read_text() == current, "run: python docs/make_settings.py"
 
 
+def test_the_signatures_that_editors_read_are_current():
+    current = runpy.run_path(ROOT / "docs/make_signatures.py")["render"]()
+    assert (ROOT / "src/qarl/__init__.pyi").read_text() == current, "run: python docs/make_signatures.py"
+    assert all(f'"{name}"' in current for name in qarl.__all__)
+
+
 def test_every_metric_is_documented(finished):
     page = (ROOT / "docs/metrics.md").read_text()
     keys = {re.sub("held-out|math", "NAME", key) for row in metrics(finished) for key in row}

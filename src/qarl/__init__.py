@@ -1,25 +1,25 @@
-"""Reinforcement learning for language models, with low-precision rollouts that the learner reproduces in every bit."""
+"""Reinforcement learning for language models, with low-precision rollouts that the learner reproduces in every bit.
+
+__init__.pyi gives editors and type checkers the signatures.
+"""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from qarl.errors import QarlError
-    from qarl.learn.objectives import tbpo_loss
-    from qarl.rewards.grade import grade
-    from qarl.sample.policy import load
-    from qarl.training.api import train
-
-__all__ = ["QarlError", "grade", "load", "tbpo_loss", "train"]
+__version__ = "0.1.0"
 
 # Names are imported on first use: a reward's worker needs no torch, and `tbpo_loss` needs no kernels.
 _HOMES = {
+    "Learner": "qarl.learn.learner",
     "QarlError": "qarl.errors",
     "grade": "qarl.rewards.grade",
+    "group_advantages": "qarl.learn.advantages",
     "load": "qarl.sample.policy",
-    "tbpo_loss": "qarl.learn.objectives",
+    "tbpo_loss": "qarl.learn.losses",
     "train": "qarl.training.api",
 }
+
+__all__ = list(_HOMES)
 
 
 def __getattr__(name: str) -> Any:

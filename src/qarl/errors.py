@@ -6,4 +6,4 @@ class QarlError(ValueError):
 
 
 class StepFailed(QarlError):
-    """The sampler gave no rollouts, or a reward failed on them all. The weights are still the last step's."""
+    """A step cannot go on, as when a reward, a user's loss or the sampler fails. Every rank raises it together."""

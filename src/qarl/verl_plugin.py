@@ -1,6 +1,6 @@
 """TBPO as a policy loss of verl, which imports this module in each of its processes. See docs/verl.md.
 
-It only translates verl's arguments for `learn/objectives.py`, and must not import the kernels.
+It only translates verl's arguments for `learn/losses.py`, and must not import the kernels.
 """
 
 import logging
@@ -12,8 +12,8 @@ from verl.trainer.ppo.core_algos import agg_loss, register_policy_loss
 from verl.workers.config import ActorConfig, PolicyLossConfig
 
 from qarl.errors import QarlError
-from qarl.learn.objective_settings import CAP, DELTA_HIGH, DELTA_LOW, EPS_HIGH, ObjectiveSettings
-from qarl.learn.objectives import Responses, make_objective
+from qarl.learn.losses import Responses, compute_losses
+from qarl.learn.objectives import CAP, DELTA_HIGH, DELTA_LOW, EPS_HIGH, ObjectiveSettings, make_tbpo
 
 logger = logging.getLogger(__name__)
 
@@ -55,7 +55,7 @@ def policy_loss(
     mask = response_mask.bool()
     rollout_log_prob = old_log_prob - _log_ratios(rollout_is_weights, mask)
     responses = Responses(log_prob, old_log_prob, rollout_log_prob, _per_response(advantages, mask), mask)
-    losses = make_objective(_settings(config.policy_loss)).losses(responses)
+    losses = compute_losses(make_tbpo(_settings(config.policy_loss)), responses)
     # A response's tokens all have its loss. verl divides by the whole update's counts, across micro-batches and ranks.
     loss = agg_loss(losses.loss[:, None].expand_as(mask), mask, loss_agg_mode, **config.global_batch_info)
     count = max(int(mask.any(-1).sum()), 1)

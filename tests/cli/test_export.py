@@ -17,8 +17,8 @@ from qarl.model import saving
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import pieces
 from qarl.quant.formats import QuantizedWeight, dequantize
-from qarl.training import trainer
 from qarl.training.evaluator import Evaluator
+from qarl.training.run import TrainingRun
 
 SCHEMES = ["bf16", "w8a8", "w4a8", "w4a16", "fp8"]
 PROMPT, RESPONSE = list(range(40, 52)), list(range(70, 110))
@@ -38,12 +38,12 @@ def train(model, out, **settings):
         return [index % 2 for index in range(len(completions))]
 
     with pytest.MonkeyPatch.context() as patch:
-        save = trainer.Trainer.save_model
-        patch.setattr(trainer.Trainer, "save_model", lambda self, out: live.append(self.sampled) or save(self, out))
+        write = TrainingRun._write_model
+        patch.setattr(TrainingRun, "_write_model", lambda run, out: live.append(run._state) or write(run, out))
         small = {"steps": 2, "prompts_per_step": 2, "samples_per_prompt": 4, "max_new_tokens": 4, "lr": 0.01}
         run = qarl.train(model=model, data="arithmetic", reward=alternating, out=out, **small | settings)
     assert any(row["grad_norm"] for row in run.metrics)
-    return run.path, live[0]
+    return run.path, live[0].sampler_model()
 
 
 @pytest.fixture(scope="module")

@@ -57,7 +57,7 @@ def test_flags_may_repeat_and_replace_the_recipes_values(command):
     assert command("quickstart", *lists, *rewards, "--sampler", "builtin", "--scheme", "fp8") == 0
     config, last = tomllib.loads(Path("run/config.toml").read_text()), metrics("run")[-1]
     assert [Path(source).name for source in config["data"]] == ["a.jsonl", "b.jsonl", "arithmetic"]
-    assert (config["scheme"], config["updates_per_step"]) == ("fp8", resolve("quickstart", {}).updates_per_step)
+    assert (config["scheme"], config["updates_per_step"]) == ("fp8", resolve("quickstart", {}).loop.updates_per_step)
     assert [key for key in last if key.endswith("accuracy")] == ["eval/b/accuracy", "eval/c/accuracy"]
     assert last["reward/mean"] == last["reward/parity"] - 0.5
 
@@ -166,4 +166,4 @@ def test_a_run_folder_is_a_model_to_train_further(command):
 
 @pytest.mark.parametrize("name", bundled_names())
 def test_a_bundled_recipe_has_a_folder_of_its_own(name):
-    assert resolve(name, {"data": "arithmetic"}).out.name == name
+    assert resolve(name, {"data": "arithmetic"}).run.out.name == name

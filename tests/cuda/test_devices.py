@@ -75,6 +75,6 @@ def test_an_update_mixes_no_devices(name, lora_rank, monkeypatch):
         hidden = response_states(model, rollouts)
         model.logprobs(hidden, hidden.new_empty(5, dtype=torch.int64), 1.0).sum().backward()
         if MODELS[name] is QWEN3_8B:
-            optimizer.Optimizer(masters.parameters, masters.matrices, OptimizerSettings(optimizer="muon")).step(1)
+            optimizer.Optimizer(masters.parameters, masters.matrices, OptimizerSettings(optimizer="muon")).step(1e-6)
         Weights.quantize(model.config, model.weights.plan, model.kernels, masters)
     assert not devices.mixed

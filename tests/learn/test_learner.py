@@ -1,101 +1,15 @@
-"""One step's updates on a tiny model. Expected gradients come from losses written out here."""
+"""`qarl.Learner`'s updates on a tiny model. Expected gradients come from losses written out here."""
 
 import math
 from dataclasses import replace
-from typing import get_args
 
 import pytest
 import torch
-from tiny import END, random_ids
+from learn.bench import ADVANTAGES, LENGTHS, NO_BAND, Bench, assert_same_gradient, logprobs
 
-from qarl.kernels.select import select_kernels
-from qarl.learn.advantages import group_advantages
-from qarl.learn.learner import Learner
-from qarl.learn.learner_settings import LearnerSettings
-from qarl.learn.objective_settings import ObjectiveSettings
-from qarl.learn.objectives import make_objective
-from qarl.learn.optimizer import Optimizer
-from qarl.learn.optimizer_settings import OptimizerSettings
-from qarl.model.folder import ModelFolder
-from qarl.model.masters import Masters
-from qarl.model.packing import response_logprobs
-from qarl.model.plan import make_plan
+from qarl import group_advantages
+from qarl.learn.objectives import OBJECTIVES
 from qarl.model.transformer import Transformer
-from qarl.model.weights import Weights
-from qarl.quant.settings import QuantSettings
-from qarl.records import Rollout
-
-OBJECTIVES = get_args(ObjectiveSettings.model_fields["objective"].annotation)
-TEMPERATURE, LENGTHS, ADVANTAGES = 0.6, (2, 3, 50, 60), (1.0, -0.5, -1.5, 0.7)
-NO_BAND = dict.fromkeys(["tbpo_eps_high", "tbpo_delta_low", "tbpo_delta_high"], math.inf)
-
-
-class StepSettings(LearnerSettings, ObjectiveSettings, OptimizerSettings, QuantSettings):
-    pass
-
-
-class Bench:
-    """A learner, its sampler's model, and the gradient that each update was given."""
-
-    def __init__(self, path, **values):
-        settings, self.folder, self.kernels = StepSettings.parse(values), ModelFolder(path), select_kernels()
-        self.masters = Masters(self.folder, self.kernels)
-        aligned = settings.learner == "aligned"
-        model = self.transformer(settings.scheme if aligned else "bf16", self.masters, self.masters)
-        self._sampler = None if aligned else self.transformer(settings.scheme, self.masters)
-        self.reference = self.transformer(settings.scheme, self.folder) if settings.kl_coef else None
-        optimizer = Optimizer(self.masters.parameters, self.masters.matrices, settings)
-        self.gradients, step = [], optimizer.step
-        optimizer.step = lambda number: self.gradients.append(self.gradient()) or step(number)
-        objective = make_objective(settings)
-        self.learner = Learner(model, self.reference, objective, optimizer, settings, TEMPERATURE, 64)
-
-    @property
-    def model(self):
-        return self.learner.model
-
-    @property
-    def sampler(self):
-        return self._sampler or self.model
-
-    def transformer(self, scheme, source, gradients=None):
-        config = self.folder.config
-        return Transformer(
-            Weights.quantize(config, make_plan(config, QuantSettings(scheme=scheme)), self.kernels, source), gradients
-        )
-
-    def rollouts(self, lengths=LENGTHS):
-        """Two for each prompt."""
-        drafts = [
-            Rollout(random_ids(5, seed=i // 2), [*random_ids(length - 1, seed=100 + i), END], None, "", True)
-            for i, length in enumerate(lengths)
-        ]
-        return [replace(draft, logprobs=logprobs(self.sampler, draft).detach()) for draft in drafts]
-
-    def update(self, rollouts, advantages=ADVANTAGES):
-        return self.learner.update(rollouts, torch.as_tensor(advantages), 1)
-
-    def weights(self):
-        return torch.cat([parameter.detach().flatten() for parameter in self.masters.parameters.values()])
-
-    def gradient(self):
-        return torch.cat([parameter.grad.flatten() for parameter in self.masters.parameters.values()])
-
-    def gradient_of(self, loss):
-        loss.backward()
-        gradient = self.gradient()
-        for parameter in self.masters.parameters.values():
-            parameter.grad.zero_()
-        return gradient
-
-
-def logprobs(model, rollout):
-    return response_logprobs(model, [rollout], TEMPERATURE)[0]
-
-
-def assert_same_gradient(ours, expected):
-    """Gradients pass between kernels in bf16."""
-    assert (ours - expected).norm() < 0.02 * expected.norm()
 
 
 @pytest.fixture
@@ -135,13 +49,12 @@ def test_the_end_token_is_trained_although_it_also_pads(bench):
 @pytest.mark.parametrize("optimizer", ["adamw", "muon"])
 def test_after_a_step_the_model_is_a_fresh_quantization_of_the_masters(bench, optimizer):
     step = bench("qwen3_moe", scheme="w4a16", optimizer=optimizer, lr=1e-2, updates_per_step=2, **NO_BAND)
-    codes = step.model.weights.codes()
     for _ in range(2):
         metrics = step.update(rollouts := step.rollouts((2, 3, 4, 5)))
         assert (metrics["mismatch/max_abs"], metrics["updates/applied"]) == (0, 2)
-        fresh = step.transformer("w4a16", step.masters)
+        assert 0 < metrics["weights/flipped"] < 1
+        fresh = step.freshly_quantized()
         assert torch.equal(logprobs(step.model, rollouts[3]), logprobs(fresh, rollouts[3]))
-    assert 0 < step.model.weights.flipped_since(codes) < 1
 
 
 def test_all_equal_groups_give_no_update_and_finite_metrics(bench):
@@ -243,7 +156,8 @@ def test_an_unexpected_mismatch_warns_once_and_is_corrected(bench, caplog):
     exact.update(rollouts)
     assert not caplog.records
     for _ in range(2):
-        metrics = step.update([replace(each, logprobs=each.logprobs - 0.25) for each in rollouts])
+        shifted = [replace(each, logprobs=each.logprobs - 0.25) for each in step.rollouts((2, 3, 4, 5))]
+        metrics = step.update(shifted)
     assert (metrics["mismatch/max_abs"], metrics["band/dropped"]) == (pytest.approx(0.25, abs=1e-5), 0)
     assert len(caplog.records) == 1 and "0.25" in caplog.text
     for ours, gradient in zip(step.gradients, exact.gradients * 2, strict=True):
@@ -252,8 +166,8 @@ def test_an_unexpected_mismatch_warns_once_and_is_corrected(bench, caplog):
 
 def test_an_exact_sampler_saves_the_pass_for_old_logprobs(bench, monkeypatch):
     step = bench(updates_per_step=2, **NO_BAND)
-    rollouts, forwards, forward = step.rollouts(), [], step.model.forward
-    monkeypatch.setattr(step.model, "forward", lambda *arguments: forwards.append(1) or forward(*arguments))
+    rollouts, forwards, forward = step.rollouts(), [], Transformer.forward
+    monkeypatch.setattr(Transformer, "forward", lambda *arguments: forwards.append(1) or forward(*arguments))
     step.update(rollouts)
     assert len(forwards) == 2
 

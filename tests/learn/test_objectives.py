@@ -8,10 +8,10 @@ import pytest
 import torch
 
 from qarl.errors import QarlError
-from qarl.learn.objective_settings import ObjectiveSettings
-from qarl.learn.objectives import Responses, make_objective, tbpo_loss
+from qarl.learn.losses import Responses, compute_losses, learns_from, tbpo_loss
+from qarl.learn.objectives import OBJECTIVES, ObjectiveSettings, make_objective
 
-BASELINES = [name for name in get_args(ObjectiveSettings.model_fields["objective"].annotation) if name != "tbpo"]
+BASELINES = [name for name in OBJECTIVES if name != "tbpo"]
 CORRECTIONS = get_args(ObjectiveSettings.model_fields["correction"].annotation)
 ARMS = [
     {"objective": "tbpo"},
@@ -59,7 +59,7 @@ def rows(responses, index):
 def loss_and_gradient(objective, responses, normalizer=None):
     logprobs = responses.logprobs.clone().requires_grad_()
     normalizer = normalizer or objective.normalizer(responses.mask.sum(-1).tolist(), MAX_NEW_TOKENS)
-    loss = objective.losses(replace(responses, logprobs=logprobs)).loss.sum() / normalizer
+    loss = compute_losses(objective, replace(responses, logprobs=logprobs)).loss.sum() / normalizer
     return loss.item(), torch.autograd.grad(loss, logprobs)[0]
 
 
@@ -186,7 +186,7 @@ def test_micro_batches_of_the_responses_that_teach_add_up_to_the_whole(arm):
     whole_loss, whole_gradient = loss_and_gradient(objective, responses)
     for size in (1, 5):
         loss, gradient = 0.0, torch.zeros_like(whole_gradient)
-        for index in objective.learns_from(responses.advantages).nonzero()[:, 0].split(size):
+        for index in learns_from(objective, responses.advantages).nonzero()[:, 0].split(size):
             part, gradient[index] = loss_and_gradient(
                 objective, rows(responses, index), objective.normalizer(lengths, MAX_NEW_TOKENS)
             )
@@ -206,7 +206,9 @@ def test_a_short_and_a_long_response_weigh_the_same(name):
 @every_arm
 def test_has_gradient_marks_exactly_the_responses_with_one(arm):
     objective, responses = objective_of(**arm), random_responses()
-    assert torch.equal(objective.losses(responses).has_gradient, loss_and_gradient(objective, responses)[1].any(-1))
+    assert torch.equal(
+        compute_losses(objective, responses).has_gradient, loss_and_gradient(objective, responses)[1].any(-1)
+    )
 
 
 @pytest.mark.parametrize(
@@ -221,7 +223,10 @@ def test_has_gradient_marks_exactly_the_responses_with_one(arm):
     ],
 )
 def test_a_response_is_outside_the_band_when_it_silences_every_token(name, advantage, log_ratios, outside_band):
-    assert objective_of(objective=name).losses(one_response(advantage, log_ratios)).outside_band.item() == outside_band
+    assert (
+        compute_losses(objective_of(objective=name), one_response(advantage, log_ratios)).outside_band.item()
+        == outside_band
+    )
 
 
 @every_arm
@@ -281,7 +286,7 @@ def test_tbpo_loss_does_not_count_a_row_with_no_token():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"advantages": torch.ones(2, 3)}, "one value per response"),
+        ({"advantages": torch.ones(2, 1)}, "one value per response"),
         ({"mask": torch.ones(2, 1)}, "one shape"),
         ({"cap": 0.5}, "cap at least 1"),
         ({"eps_high": math.nan}, "at least 0"),
@@ -306,15 +311,15 @@ def test_tbpo_loss_refuses_bad_arguments(change, message):
 )
 def test_impossible_settings_are_refused_by_name(settings, message):
     with pytest.raises(QarlError, match=message):
-        ObjectiveSettings.parse(settings)
+        objective_of(**settings)
 
 
 def test_only_dr_grpo_leaves_out_the_std_and_only_dapo_resamples():
     objectives = {name: objective_of(objective=name) for name in ["tbpo", *BASELINES]}
-    assert [name for name, objective in objectives.items() if not objective.scale_by_std] == ["dr-grpo"]
+    assert [name for name, objective in objectives.items() if objective.advantage != "normalized"] == ["dr-grpo"]
     assert [name for name, objective in objectives.items() if objective.dynamic_sampling] == ["dapo"]
 
 
 def test_the_settings_load_without_torch():
-    code = "import sys, qarl.learn.objective_settings, qarl.learn.optimizer_settings; print('torch' in sys.modules)"
+    code = "import sys, qarl.training.api; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"

@@ -45,7 +45,7 @@ def test_adamw_matches_torchs_plain_one_with_clipping_warm_up_and_no_decay_of_no
         norm = torch.nn.utils.clip_grad_norm_(theirs.values(), 1.0)
         oracle.step()
         oracle.zero_grad(set_to_none=False)
-        assert optimizer.step(step) == pytest.approx(norm.item())
+        assert optimizer.step(lr) == pytest.approx(norm.item())
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-6)
 
 
@@ -53,7 +53,7 @@ def test_muon_takes_the_named_matrices_at_adamws_scale_and_leaves_adamw_the_rest
     (start, _), (with_muon, muon), (with_adamw, adamw) = make(), make(optimizer="muon"), make()
     for parameters, optimizer in [(with_muon, muon), (with_adamw, adamw)]:
         accumulate(parameters, 1)
-        optimizer.step(1)
+        optimizer.step(0.01)
     for name in ("embedding", "norm"):
         assert torch.equal(with_muon[name], with_adamw[name])
     for name in ("matrix", "experts"):
@@ -66,8 +66,8 @@ def test_clipping_equals_a_gradient_scaled_beforehand(kind):
     (clipped, clipping), (scaled, plain) = make(optimizer=kind), make(optimizer=kind, max_grad_norm="inf")
     for step, scale in enumerate([100.0, 0.001], 1):
         accumulate(clipped, step, scale)
-        accumulate(scaled, step, scale / max(clipping.step(step), 1))
-        plain.step(step)
+        accumulate(scaled, step, scale / max(clipping.step(0.01), 1))
+        plain.step(0.01)
     torch.testing.assert_close(clipped, scaled, rtol=0, atol=2e-5)
 
 
@@ -77,11 +77,11 @@ def test_clipping_equals_a_gradient_scaled_beforehand(kind):
 def test_a_gradient_with_no_finite_norm_is_skipped_and_cleared(kind, name, poison):
     parameters, optimizer = make(optimizer=kind, weight_decay=0.1)
     accumulate(parameters, 1)
-    optimizer.step(1)
+    optimizer.step(0.01)
     before = snapshot(parameters, optimizer)
     accumulate(parameters, 2)
     parameters[name].grad.view(-1)[-1] = poison
-    assert not math.isfinite(optimizer.step(2))
+    assert not math.isfinite(optimizer.step(0.01))
     assert snapshot(parameters, optimizer) == before
     assert not any(parameter.grad.any() for parameter in parameters.values())
 
@@ -91,7 +91,7 @@ def test_gradient_buffers_are_zeroed_in_place(kind):
     parameters, optimizer = make(optimizer=kind)
     buffers = [parameter.grad for parameter in parameters.values()]
     accumulate(parameters, 1)
-    optimizer.step(1)
+    optimizer.step(0.01)
     for parameter, buffer in zip(parameters.values(), buffers, strict=True):
         assert parameter.grad is buffer
         assert not buffer.any()
@@ -102,7 +102,7 @@ def test_a_checkpoint_copied_into_a_new_optimizer_resumes_in_every_bit(kind):
     def run(parameters, optimizer, steps):
         for step in steps:
             accumulate(parameters, step)
-            optimizer.step(step)
+            optimizer.step(0.01)
         return snapshot(parameters, optimizer)
 
     settings = {"optimizer": kind, "warmup_steps": 1, "decay_steps": 4, "weight_decay": 0.1}
@@ -117,7 +117,7 @@ def test_the_norm_of_a_large_gradient_is_accurate():
     table = torch.zeros(8192, 576)
     table.grad = torch.randn(table.shape, generator=torch.Generator().manual_seed(0))
     expected = table.grad.double().norm().item()
-    assert Optimizer({"table": table}, set(), OptimizerSettings()).step(1) == pytest.approx(expected, rel=1e-6)
+    assert Optimizer({"table": table}, set(), OptimizerSettings()).step(0.01) == pytest.approx(expected, rel=1e-6)
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,11 @@ from qarl.run.signals import deferred_stop
 DEFAULTS = {"lr": 0.5, "seed": 0, "system_prompt": None}
 
 
-def open_run(out, fingerprint="abc", defaults=DEFAULTS, **values):
+def open_run(out, defaults=DEFAULTS, **values):
     own = {name: values.pop(name) for name in list(values) if name in RunSettings.model_fields}
     settings = RunSettings.parse({"out": out, "save_every": 2, **own})
     config = {**settings.model_dump(), "steps": 6, **defaults, **values}
-    return RunFolder.open(settings, config, {*defaults, "steps", "epochs"}, {"training data": fingerprint}, defaults)
+    return RunFolder.open(settings, config, {*defaults, "steps", "epochs"}, defaults)
 
 
 def fresh_tensors():

@@ -54,7 +54,6 @@ def test_files_that_a_user_adds_to_a_run_stay(tmp_path):
     [
         ({"lr": 0.25}, "--lr was 0.5 and is now 0.25"),
         ({"system_prompt": "Be brief"}, "--system-prompt was not set and is now 'Be brief'"),
-        ({"fingerprint": "other"}, "training data has changed"),
         ({"steps": 5}, "already done 6 steps"),
         ({"defaults": {**DEFAULTS, "added": 1}, "added": 2}, "--added was 1 and is now 2"),
     ],

@@ -8,7 +8,8 @@ import torch
 from tiny import make_tokenizer, parity
 
 import qarl
-from qarl.sample.policy import PolicySettings
+from qarl.sample.policy_settings import PolicySettings
+from qarl.settings import Settings
 
 
 @pytest.fixture(scope="module")
@@ -71,11 +72,11 @@ def test_every_setting_of_load_is_either_read_or_refused(tiny_model, monkeypatch
         read.add(name)
         return object.__getattribute__(settings, name)
 
-    monkeypatch.setattr(PolicySettings, "__getattribute__", watched)
+    monkeypatch.setattr(Settings, "__getattribute__", watched)
     qarl.load(model, "w4a8").generate(["Hi"], 1, 1)
-    for name in PolicySettings.model_fields.keys() - read:
+    for name in PolicySettings.fields().keys() - read:
         with pytest.raises(qarl.QarlError, match=f"{name}.*Leave it out"):
-            qarl.load(model, **{name: getattr(PolicySettings(), name)})
+            qarl.load(model, **{name: PolicySettings.fields()[name].default})
 
 
 def test_a_run_folder_gives_its_trained_model_and_its_own_settings(tiny_model, tmp_path):

@@ -9,14 +9,9 @@ from pathlib import Path
 
 from safetensors.torch import load_file
 
-from qarl.distributed.ranks import ALONE
+import qarl
 from qarl.export.folder import export
-from qarl.kernels.select import select_kernels
-from qarl.model.folder import ModelFolder
-from qarl.model.plan import make_plan
-from qarl.model.transformer import Transformer
-from qarl.model.weights import Weights
-from qarl.training.samplers import BuiltinSampler, make_sampler
+from qarl.training.samplers import make_sampler
 from qarl.training.settings import TrainSettings
 
 _BROKEN = {"error": {"message": "Broken."}}
@@ -30,11 +25,7 @@ def exported(model, out, **settings):
 def connected(model, out, **settings):
     """The sampler of a run, without the run."""
     settings = TrainSettings.parse({"model": model, "data": "arithmetic", "out": out, "sampler": "vllm"} | settings)
-    folder = ModelFolder(settings.model)
-    model = Transformer(
-        Weights.quantize(folder.config, make_plan(folder.config, settings), select_kernels("cpu"), folder)
-    )
-    return make_sampler(settings, folder, BuiltinSampler(model, folder, settings), ALONE)
+    return make_sampler(settings, qarl.Learner(model, device="cpu", **dict(settings.quant)))
 
 
 class Standin:

@@ -14,6 +14,7 @@ import transformers
 from training.runs import HELD_OUT, PROBLEMS, metrics, responses, reward, train, weights
 
 import qarl
+from qarl.learn.objectives import OBJECTIVES
 from qarl.learn.optimizer import Optimizer
 from qarl.model.transformer import Transformer
 from qarl.training import memory
@@ -26,7 +27,7 @@ time/step""".split()  # noqa: SIM905
 
 
 def choices(name):
-    return get_args(TrainSettings.model_fields[name].annotation)
+    return list(OBJECTIVES) if name == "objective" else get_args(TrainSettings.fields()[name].annotation)
 
 
 def evaluated_steps(run):
@@ -81,7 +82,7 @@ def test_mismatch_is_zero_at_another_temperature(plain):
 
 
 def test_a_batch_dependent_kernel_trips_the_mismatch(tiny_model, tmp_path, monkeypatch, caplog):
-    kernels = type(qarl.load(tiny_model())._model.kernels)
+    kernels = type(qarl.load(tiny_model())._model().kernels)
     gemm = kernels.gemm
     monkeypatch.setattr(kernels, "gemm", lambda *a, **k: (y := gemm(*a, **k)).mul_(1 + len(y) / 512))
     run = train(tiny_model(), tmp_path)

@@ -72,10 +72,10 @@ def test_every_value_is_marked_as_the_papers_or_ours(name):
 @each_recipe
 def test_the_model_has_its_published_size_and_room_for_the_recipe(name):
     settings = resolve(name, {})
-    config = read_config(CONFIGS[settings.model])
+    config = read_config(CONFIGS[settings.loop.model])
     assert sum(map(math.prod, config.shapes.values())) == PARAMETERS[name]
-    assert settings.max_prompt_tokens + settings.max_new_tokens <= config.positions
-    plan = make_plan(config, settings)
+    assert settings.prompts.max_prompt_tokens + settings.sampling.max_new_tokens <= config.positions
+    plan = make_plan(config, settings.quant)
     assert {(plan[layer].weights.bits, plan[layer].group) for layer in config.projections} == {(4, 128)}
 
 
@@ -86,18 +86,18 @@ def test_training_and_the_six_sets_are_read_and_asked_alike(name, hub):
     settings, tokenizer = resolve(name, {}), tiny.make_tokenizer()
 
     def first(problems):
-        problem, ids = encode_problems(problems, tokenizer, settings)[0]
+        problem, ids = encode_problems(problems, tokenizer, settings.prompts)[0]
         return tokenizer.decode(ids), problem.answer
 
-    asked = f"s:{settings.system_prompt}\nu:"
-    assert first(load_training(settings)) == (f"{asked}1+1?\na:", "2")
-    evaluated = {key: first(problems) for key, problems in load_evaluation(settings).items()}
+    asked = f"s:{settings.prompts.system_prompt}\nu:"
+    assert first(load_training(settings.data)) == (f"{asked}1+1?\na:", "2")
+    evaluated = {key: first(problems) for key, problems in load_evaluation(settings.data).items()}
     assert evaluated == dict.fromkeys(SETS, (f"{asked}0+1?\na:", "1"))
 
 
 @each_recipe
 def test_a_step_updates_a_tiny_model_of_the_family_with_no_mismatch(name, hub, tiny_model, tmp_path):
-    model = tiny_model(CONFIGS[resolve(name, {}).model]["model_type"])
+    model = tiny_model(CONFIGS[resolve(name, {}).loop.model]["model_type"])
     # Enough responses that a few end in the right digit by chance.
     sizes = {"steps": 1, "prompts_per_step": 4, "samples_per_prompt": 64, "max_new_tokens": 8, "eval_samples": 1}
     _, step = qarl.train(name, model=model, out=tmp_path, **sizes).metrics

@@ -13,11 +13,11 @@ from training.runs import HELD_OUT, PROBLEMS, REWARDS, SHORT, flags, metrics, ou
 
 import qarl
 from qarl.cli import main
+from qarl.learn.state import LearnerState
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.training.experience import Collector
 from qarl.training.settings import TrainSettings
-from qarl.training.trainer import Trainer
 
 KINDS = {
     "adamw": {"updates_per_step": 2, "warmup_steps": 2, "decay_steps": 2, "weight_decay": 0.1},
@@ -42,20 +42,18 @@ def packed(model):
 @pytest.fixture
 def checked_rollouts(monkeypatch):
     """Compares the sampler's codes with a fresh quantization of the masters before each rollout."""
-    trainers, steps = [], []
-    init, collect = Trainer.__init__, Collector.collect
+    states, steps = [], []
+    init, begin = LearnerState.__init__, Collector.begin
 
     def checked(self, step, *arguments):
-        sampled = trainers[-1].sampled
-        fresh = Transformer(
-            Weights.quantize(sampled.config, sampled.weights.plan, sampled.kernels, trainers[-1].masters)
-        )
-        assert all(map(torch.equal, packed(sampled), packed(fresh)))
+        sampled = states[-1].sampler_model()
+        fresh = Weights.quantize(sampled.config, sampled.weights.plan, sampled.kernels, states[-1].masters)
+        assert all(map(torch.equal, packed(sampled), packed(Transformer(fresh))))
         steps.append(step)
-        return collect(self, step, *arguments)
+        return begin(self, step, *arguments)
 
-    monkeypatch.setattr(Trainer, "__init__", lambda self, *a, **k: trainers.append(self) or init(self, *a, **k))
-    monkeypatch.setattr(Collector, "collect", checked)
+    monkeypatch.setattr(LearnerState, "__init__", lambda self, *a, **k: states.append(self) or init(self, *a, **k))
+    monkeypatch.setattr(Collector, "begin", checked)
     return steps
 
 
@@ -144,8 +142,8 @@ def test_no_incidental_setting_changes_the_result(tiny_model, tmp_path, finished
     changes |= {"eval_data": HELD_OUT, "eval_every": 1, "eval_samples": 2, "eval_temperature": 0.5}
     changes |= {"kv_cache_gib": 2e-5, "rollout_batch": 3, "prefill_tokens": 5, "recompute_activations": True}
     changes |= {"reward_timeout": 100, "reward_workers": 3, "cuda_graphs": False}
-    incidental = TrainSettings.model_fields.keys() - TrainSettings.fixed()
-    assert incidental - changes.keys() <= {"out", "data", "micro_batch_tokens", "device", "vllm_url"}
+    incidental = TrainSettings.fields().keys() - TrainSettings.fixed()
+    assert incidental - changes.keys() <= {"out", "data", "micro_batch_tokens", "device", "vllm_url", "log_tokens"}
     train(tiny_model(), tmp_path, steps=1)
     assert outcome(train(tiny_model(), tmp_path, **changes)) == outcome(finished)
 

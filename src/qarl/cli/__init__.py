@@ -6,6 +6,7 @@ import os
 import sys
 from typing import NoReturn
 
+import qarl
 from qarl.errors import QarlError
 from qarl.run.notes import notes_shown
 from qarl.text import printable
@@ -40,6 +41,7 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     parser = _Parser(prog="qarl", description="Reinforcement learning with exact low-precision rollouts.")
+    parser.add_argument("--version", action="version", version=f"qarl {qarl.__version__}")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
     for name, summary in COMMANDS.items():
         sentence = f"{summary[0].upper()}{summary[1:]}."
@@ -50,7 +52,7 @@ def main(argv: list[str] | None = None) -> int:
             module.add_arguments(command)
             command.set_defaults(run=module.run, refuse_unknown=command.refuse_unknown)
     try:
-        if argv[:1] and argv[0].startswith("-") and argv[0] not in ("-h", "--help"):
+        if argv[:1] and argv[0].startswith("-") and argv[0] not in ("-h", "--help", "--version"):
             parser.error(f"a command comes first, and {argv[0]} is not one")
         args, unknown = parser.parse_known_args(argv)
         if unknown:

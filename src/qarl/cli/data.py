@@ -15,13 +15,15 @@ SHOWN_CHARACTERS = 1000
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("data", nargs="+", metavar="DATA", help="a file, a hub data set, or arithmetic")
-    add_flags(parser, DataSettings, only=["prompt_column", "answer_column"])
+    add_flags(parser, DataSettings.model_fields, only=["prompt_column", "answer_column"])
     parser.add_argument("--no-answer", action="store_true", help="Need no answers, as when the reward is your own.")
     parser.add_argument("--json", action="store_true", help="Print every usable problem, one on each line.")
 
 
 def run(args: argparse.Namespace) -> None:
-    problems = load_training(DataSettings.parse(given(args, DataSettings)), need_answer=not args.no_answer).problems
+    problems = load_training(
+        DataSettings.parse(given(args, DataSettings.model_fields)), need_answer=not args.no_answer
+    ).problems
     if args.json:
         for problem in problems:
             print(json.dumps({"prompt": problem.prompt, "answer": problem.answer}))

@@ -23,12 +23,12 @@ _VARIABLES = ("QARL_KERNELS", "QARL_ISA", "TRITON_INTERPRET", "CUDA_VISIBLE_DEVI
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add_flags(parser, DeviceSettings)
+    add_flags(parser, DeviceSettings.model_fields)
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
 
 
 def run(args: argparse.Namespace) -> int:
-    device = DeviceSettings.parse(given(args, DeviceSettings)).device
+    device = DeviceSettings.parse(given(args, DeviceSettings.model_fields)).device
     facts = _facts(select_kernels(device))
     if not args.json:
         # The facts come first, so that a report has them even if a kernel takes the process down.

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from qarl.cli.flags import add_flags, given
-from qarl.cli.tables import show, table
-from qarl.evaluate.sets import EvalSetSettings, evaluate_sets, resolve
+from qarl.cli.tables import describe_difference, show, table
+from qarl.evaluate.sets import evaluate_sets
+from qarl.evaluate.settings import EvalSetSettings, resolve, resolve_other
 
-_LEFT_OUT = ("data", "eval_data", "overlong_tokens", "overlong_penalty")
+_LEFT_OUT = {"data", "eval_data", "overlong_tokens", "overlong_penalty"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,12 +26,23 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="D",
         help="The sets, each scored apart: files, hub data sets, or arithmetic, which means its held-out split.",
     )
+    parser.add_argument(
+        "--against",
+        metavar="OTHER",
+        help="Evaluate this model too, and give MODEL's paired difference from it with a 95%% interval.",
+    )
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    add_flags(parser, EvalSetSettings, only=[name for name in EvalSetSettings.model_fields if name not in _LEFT_OUT])
+    fields = EvalSetSettings.fields()
+    add_flags(parser, fields, only=fields.keys() - _LEFT_OUT)
 
 
 def run(args: argparse.Namespace) -> None:
-    result = evaluate_sets(args.model, resolve(args.model, given(args, EvalSetSettings)))
+    flags = given(args, EvalSetSettings.fields())
+    settings = resolve(args.model, flags)
+    against = None
+    if args.against is not None:
+        against = args.against, resolve_other(args.against, settings, flags)
+    result = evaluate_sets(args.model, settings, against)
     if args.json:
         print(json.dumps(result))
     else:
@@ -38,19 +50,41 @@ def run(args: argparse.Namespace) -> None:
 
 
 def _describe(result: dict[str, Any]) -> Iterator[str]:
-    sampled = f"{result['samples_per_prompt']} for each problem at temperature {result['temperature']:g}"
-    yield (
-        f"{result['model']} in {result['scheme']}: responses of up to {result['max_new_tokens']} tokens, "
-        f"{sampled if result['temperature'] else 'greedy'}"
-    )
-    sizes = list(next(iter(result["sets"].values()))["pass_at"])[1:]
-    heading = ["set", "problems", "accuracy", "95% interval", *(f"pass@{k}" for k in sizes)]
-    rows = [[*heading, "reward", "length", "truncated"]]
-    for name, each in result["sets"].items():
-        (low, high), reward = each["interval"], each["reward"]["mean"]
-        row = [name, str(each["problems"]), f"{each['accuracy']:.1%}", f"{low:.1%} to {high:.1%}"]
-        row += [f"{each['pass_at'][k]:.1%}" for k in sizes]
-        rows.append(
-            [*row, "-" if reward is None else f"{reward:.3f}", f"{each['length']:.0f}", f"{each['truncated']:.1%}"]
-        )
-    yield table(rows)
+    sampled = "greedy"
+    if result["temperature"]:
+        sampled = f"{result['samples_per_prompt']} for each problem at temperature {result['temperature']:g}"
+    yield f"{result['model']} in {result['scheme']}: responses of up to {result['max_new_tokens']} tokens, {sampled}"
+    yield _table(result["sets"])
+    if "against" not in result:
+        return
+    yield f"Against {result['against']['model']} in {result['against']['scheme']}:"
+    yield _table({name: figures["against"] for name, figures in result["sets"].items()})
+    yield "\n".join(_difference(name, figures) for name, figures in result["sets"].items())
+
+
+def _table(sets: dict[str, dict[str, Any]]) -> str:
+    """Accuracy is shown only if the reward says what is correct."""
+    graded = any(figures["graded"] for figures in sets.values())
+    rows = []
+    for name, figures in sets.items():
+        cells = {"set": name, "problems": str(figures["problems"])}
+        if graded:
+            low, high = figures["interval"]
+            cells["accuracy"] = f"{figures['accuracy']:.1%}"
+            cells["95% interval"] = f"{low:.1%} to {high:.1%}"
+            for k, value in figures["pass_at"].items():
+                if k != "1":
+                    cells[f"pass@{k}"] = f"{value:.1%}"
+        reward = figures["reward"]["mean"]
+        cells["reward" if graded else "mean reward"] = "-" if reward is None else f"{reward:.3f}"
+        cells["length"] = f"{figures['length']:.0f}"
+        cells["truncated"] = f"{figures['truncated']:.1%}"
+        rows.append(list(cells.values()))
+    return table([list(cells), *rows])
+
+
+def _difference(name: str, figures: dict[str, Any]) -> str:
+    if figures["difference"] is None:
+        return f"Paired difference on {name}: none, since no problem has a score from both models"
+    described = describe_difference(figures["difference"], figures["difference_interval"], figures["graded"])
+    return f"Paired difference on {name}, n = {figures['paired_problems']}: {described}"

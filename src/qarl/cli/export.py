@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
     group = parser.add_argument_group("For compressed-tensors", "A run's own settings replace these defaults.")
-    add_flags(group, QuantSettings)
+    add_flags(group, QuantSettings.model_fields)
     group.add_argument(
         "--plain-experts",
         action="store_true",
@@ -36,7 +36,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    result = export(args.model, args.out, args.format, given(args, QuantSettings), args.plain_experts, args.checkpoint)
+    result = export(
+        args.model, args.out, args.format, given(args, QuantSettings.model_fields), args.plain_experts, args.checkpoint
+    )
     if args.json:
         print(json.dumps(result))
     else:

@@ -9,9 +9,9 @@ from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import show, table
 from qarl.evaluate.scheme_costs import CostSettings, measure_costs
 from qarl.quant.settings import SchemeName
-from qarl.sample.policy import PolicySettings, inherited
+from qarl.sample.policy_settings import PolicySettings, inherited
 
-_POLICY = [name for name in PolicySettings.model_fields if name not in ("scheme", "device")]
+_POLICY = [name for name in PolicySettings.fields() if name not in ("scheme", "device")]
 _OWN = ["prompt_column", "max_problems", "samples_per_prompt", "max_new_tokens", "temperature", "stop", "seed"]
 _HEADINGS = [
     ["KL from", "aligned learner", "", "bf16 learner", ""],
@@ -28,11 +28,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--data", metavar="D", help="Prompts to sample from. Default: a few bundled ones.", **several)
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    add_flags(parser, CostSettings, only=[*_OWN, *_POLICY, "device"])
+    add_flags(parser, CostSettings.fields(), only=[*_OWN, *_POLICY, "device"])
 
 
 def run(args: argparse.Namespace) -> None:
-    values = inherited(args.model, [*_POLICY, "temperature", "stop"], given(args, CostSettings))
+    values = inherited(args.model, [*_POLICY, "temperature", "stop"], given(args, CostSettings.fields()))
     result = measure_costs(args.model, CostSettings.parse(values))
     if args.json:
         print(json.dumps(result))

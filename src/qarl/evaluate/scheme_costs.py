@@ -14,8 +14,8 @@ from qarl.data.order import take
 from qarl.data.prompts import encode_problems, prompt_room
 from qarl.errors import QarlError
 from qarl.kernels.select import select_kernels
-from qarl.learn.learner_settings import LearnerSettings
 from qarl.learn.mismatch import measure_gap
+from qarl.learn.settings import UpdateSettings
 from qarl.model.folder import ModelFolder
 from qarl.model.layers import Moe
 from qarl.model.packing import micro_batches, response_states
@@ -26,7 +26,7 @@ from qarl.quant.formats import SCHEMES
 from qarl.quant.settings import QuantSettings, SchemeName
 from qarl.records import Problem, Rollout
 from qarl.sample.generate import generate
-from qarl.sample.policy import PolicySettings
+from qarl.sample.policy_settings import PolicySettings
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import MOST_SAMPLES, SamplingSettings
 from qarl.settings import OneOrMore
@@ -47,7 +47,7 @@ _LOGITS_PER_CHUNK = 1 << 22
 _FIRST_SPAN = 16
 
 
-class CostSettings(SamplingSettings, PolicySettings, DataSettings):
+class MeasuringSettings(SamplingSettings):
     schemes: OneOrMore[SchemeName] = Field(list(get_args(SchemeName)), min_length=1)
     max_problems: int = Field(len(PROMPTS), gt=0)
     """How many prompts to use. They are drawn by --seed."""
@@ -57,6 +57,12 @@ class CostSettings(SamplingSettings, PolicySettings, DataSettings):
     """The longest response, in tokens."""
     temperature: float = Field(1.0, gt=0, le=1e4)
     """The sampling temperature, at which everything is measured."""
+
+
+@dataclass(frozen=True)
+class CostSettings(PolicySettings):
+    data: DataSettings
+    measuring: MeasuringSettings
 
 
 @dataclass(frozen=True)
@@ -70,23 +76,30 @@ class _Forward:
 
 def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
     """The JSON of `qarl mismatch`. Only the bf16 model and one other are in memory at a time."""
-    problems = load_training(settings, need_answer=False) if settings.data else [Problem(p, None) for p in PROMPTS]
+    problems = (
+        load_training(settings.data, need_answer=False) if settings.data.data else [Problem(p, None) for p in PROMPTS]
+    )
     folder = ModelFolder(model)
     config = folder.config
-    plans = {name: make_plan(config, QuantSettings.taken_from(settings, scheme=name)) for name in _schemes(settings)}
-    kernels = select_kernels(settings.device, [scheme for plan in plans.values() for scheme in plan.values()])
-    room = prompt_room(config.positions, settings.max_new_tokens)
-    encoded = encode_problems(problems, folder.tokenizer, settings, room)
-    prompts = [encoded[i][1] for i in take(len(encoded), settings.seed, 0, min(settings.max_problems, len(encoded)))]
-    sampling = Sampling.taken_from(settings, samples=settings.samples_per_prompt)
+    plans = {
+        name: make_plan(config, QuantSettings.taken_from(settings.quant, scheme=name)) for name in _schemes(settings)
+    }
+    kernels = select_kernels(settings.hardware.device, [scheme for plan in plans.values() for scheme in plan.values()])
+    room = prompt_room(config.positions, settings.measuring.max_new_tokens)
+    encoded = encode_problems(problems, folder.tokenizer, settings.prompts, room)
+    prompts = [
+        encoded[i][1]
+        for i in take(len(encoded), settings.measuring.seed, 0, min(settings.measuring.max_problems, len(encoded)))
+    ]
+    sampling = Sampling.taken_from(settings.measuring, samples=settings.measuring.samples_per_prompt)
 
     def sample(sampler: Transformer) -> list[Rollout]:
-        return generate(sampler, folder, settings, prompts, sampling)
+        return generate(sampler, folder, settings.engine, prompts, sampling)
 
     logger.info("sampling %d responses in bf16", len(prompts) * sampling.samples)
     bf16 = Transformer(Weights.quantize(config, bf16_plan(config), kernels, folder))
     common = sample(bf16)
-    reference = _forward(bf16, common, settings.temperature)
+    reference = _forward(bf16, common, settings.measuring.temperature)
 
     def costs(name: SchemeName) -> dict[str, Any]:
         logger.info("measuring %s", name)
@@ -95,9 +108,11 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
         else:
             quantized = Transformer(Weights.quantize(config, plans[name], kernels, folder))
             rollouts = sample(quantized)
-            on_common = _forward(quantized, common, settings.temperature)
-            aligned, baseline = (_forward(learner, rollouts, settings.temperature) for learner in (quantized, bf16))
-        kl = _divergences(bf16, reference.hidden, quantized, on_common.hidden, settings.temperature)
+            on_common = _forward(quantized, common, settings.measuring.temperature)
+            aligned, baseline = (
+                _forward(learner, rollouts, settings.measuring.temperature) for learner in (quantized, bf16)
+            )
+        kl = _divergences(bf16, reference.hidden, quantized, on_common.hidden, settings.measuring.temperature)
         sampled = torch.cat([rollout.logprobs for rollout in rollouts])
 
         def figures(first: int, last: int) -> dict[str, Any]:
@@ -123,7 +138,7 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
         "kernels": kernels.name,
         "prompts": len(prompts),
         "samples_per_prompt": sampling.samples,
-        "temperature": settings.temperature,
+        "temperature": settings.measuring.temperature,
         "bf16_tokens": len(reference.logprobs),
         "schemes": {name: costs(name) for name in plans},
     }
@@ -131,14 +146,14 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
 
 def _schemes(settings: CostSettings) -> list[SchemeName]:
     """Those that are named, or else all that the device can run."""
-    if "schemes" in settings.model_fields_set:
-        return settings.schemes
+    if "schemes" in settings.measuring.model_fields_set:
+        return settings.measuring.schemes
     # Leaving a scheme out would not mend a refusal of the device or of the head.
-    select_kernels(settings.device, [SCHEMES[settings.head_scheme]])
+    select_kernels(settings.hardware.device, [SCHEMES[settings.quant.head_scheme]])
     runnable = []
-    for name in settings.schemes:
+    for name in settings.measuring.schemes:
         try:
-            select_kernels(settings.device, [SCHEMES[name]])
+            select_kernels(settings.hardware.device, [SCHEMES[name]])
             runnable.append(name)
         except QarlError as refusal:
             logger.warning("%s is left out: %s", name, refusal)
@@ -152,7 +167,7 @@ def _forward(model: Transformer, rollouts: list[Rollout], temperature: float) ->
     choices: list[list[Tensor]] = [[] for _ in mixtures]
     for mixture, chosen in zip(mixtures, choices, strict=True):
         mixture.choices = chosen
-    batches = micro_batches(rollouts, range(len(rollouts)), LearnerSettings.parse({}).micro_batch_tokens)
+    batches = micro_batches(rollouts, range(len(rollouts)), UpdateSettings.parse({}).micro_batch_tokens)
     hidden = torch.cat([response_states(model, [rollouts[i] for i in batch]) for batch in batches])
     for mixture in mixtures:
         mixture.choices = None

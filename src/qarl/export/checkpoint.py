@@ -10,7 +10,8 @@ from qarl.kernels.products import merge_lora
 from qarl.model.config import adapter_names
 from qarl.model.folder import ModelFolder
 from qarl.run.checkpoints import Checkpoints
-from qarl.run.identity import Identity, weights_fingerprint
+from qarl.run.identity import Identity
+from qarl.run.origin import first_model
 
 logger = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class CheckpointModel(ModelFolder):
         step, lora_rank = _chosen_step(checkpoints, choice), identity.settings["lora_rank"]
         merges = bool(lora_rank) and not factors_only
         # model/ serves even if the first model has gone, but a LoRA run's has its last adapters merged in.
-        super().__init__(run if (run / "model").is_dir() and not merges else _first_model(identity, merges))
+        super().__init__(run if (run / "model").is_dir() and not merges else first_model(identity, merges).name)
         self._adapted = bool(lora_rank)
         self._read = checkpoints.reader(step, "masters.", self.config.trained_shapes(lora_rank))
         logger.info("reading the checkpoint of step %d", step)
@@ -42,20 +43,6 @@ class CheckpointModel(ModelFolder):
             return frozen
         a, b = self.factors(name)
         return merge_lora(frozen, a, b)
-
-
-def _first_model(identity: Identity, same_weights: bool) -> str:
-    model, recorded = identity.settings["model"], identity.fingerprints.get("model's weights")
-    try:
-        folder = ModelFolder(model)
-    except QarlError as error:
-        raise QarlError(f"this checkpoint needs the --model that its run began with: {error}") from None
-    if same_weights and recorded and weights_fingerprint(folder) != recorded:
-        raise QarlError(
-            f"the weights of --model {model} changed after the run began, and its adapters fit only the earlier ones. "
-            "Put that model back."
-        )
-    return model
 
 
 def _chosen_step(checkpoints: Checkpoints, choice: str) -> int:

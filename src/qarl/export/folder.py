@@ -20,7 +20,7 @@ from qarl.model.saving import save_model
 from qarl.quant.settings import QuantSettings
 from qarl.run import files
 from qarl.run.identity import stored_settings
-from qarl.sample.policy import inherited
+from qarl.sample.policy_settings import inherited
 from qarl.settings import flag, user_path
 
 logger = logging.getLogger(__name__)

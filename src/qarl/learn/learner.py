@@ -1,175 +1,191 @@
-"""The updates of one step: forward on the sampler's own codes, the objective, backward, optimizer, requantize."""
+"""`qarl.Learner`: gradients on the sampler's own codes, and updates of the fp32 masters behind them."""
 
 import logging
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, field
-from itertools import compress
-from statistics import fmean
-from typing import cast
+import os
+from collections.abc import Callable, Iterable
+from numbers import Real
+from pathlib import Path
+from typing import Any
 
-import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from qarl.distributed.ranks import ALONE, Ranks
-from qarl.learn.learner_settings import LearnerSettings
+from qarl.distributed.ranks import launched_ranks
+from qarl.errors import QarlError
+from qarl.kernels.protocol import PackedWeight
+from qarl.learn import saved
+from qarl.learn.built_in_loss import BuiltInLoss
+from qarl.learn.examples import Example, make_examples
 from qarl.learn.mismatch import measure_gap
-from qarl.learn.objectives import Losses, Objective, Responses
-from qarl.learn.optimizer import Optimizer
-from qarl.model.packing import micro_batches, own_share, response_logprobs
+from qarl.learn.objectives import ObjectiveSettings, make_objective
+from qarl.learn.passes import Passes
+from qarl.learn.settings import LearnerSettings
+from qarl.learn.state import LearnerState
+from qarl.learn.user_functions import NamedFunction
+from qarl.learn.user_loss import UserLoss
+from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
-from qarl.model.weights import Source, Weights
-from qarl.records import Rollout
+from qarl.records import Sequence
+from qarl.run.identity import digest
+from qarl.sample.policy import Policy, given_settings
+from qarl.sample.policy_settings import inherited
 
 logger = logging.getLogger(__name__)
 
-# A forward costs about half a backward. Below this share of useful tokens, running those again alone is cheaper.
-_RERUN_BELOW = 0.6
-
-
-@dataclass
-class _Step:
-    rollouts: list[Rollout]
-    advantages: Tensor
-    old: dict[int, Tensor] = field(default_factory=dict)
-    """The log-probs before any update. Empty during the first, whose own forward gives them."""
-    first: dict[int, Tensor] = field(default_factory=dict)
-    outside_band: dict[int, bool] = field(default_factory=dict)
+Metrics = dict[str, float | None]
 
 
 class Learner:
-    def __init__(
-        self,
-        model: Transformer,
-        reference: Transformer | None,
-        objective: Objective,
-        optimizer: Optimizer,
-        settings: LearnerSettings,
-        temperature: float,
-        max_new_tokens: int,
-        exact_sampler: bool = True,
-        ranks: Ranks = ALONE,
-    ) -> None:
-        self.model, self.reference, self.objective, self.optimizer = model, reference, objective, optimizer
-        self.settings, self.temperature, self.max_new_tokens = settings, temperature, max_new_tokens
-        self.ranks = ranks
-        self._expects_exact = exact_sampler and settings.learner == "aligned"
+    """A model in training. `model` is a hub name, a model folder, a run folder, or a folder that `save` wrote.
 
-    def update(self, rollouts: list[Rollout], advantages: Tensor, number: int) -> dict[str, float | None]:
-        """Learn from one step's rollouts, and leave the model requantized. Every rank is given them all."""
-        step = _Step(rollouts, advantages)
-        wanted = self.objective.learns_from(advantages).tolist()
-        gap: dict[str, float] = {}
-        norms = []
-        for part in torch.arange(len(rollouts)).tensor_split(self.settings.updates_per_step):
-            members = part.tolist()
-            normalizer = self.objective.normalizer([len(rollouts[i].token_ids) for i in members], self.max_new_tokens)
-            trained = [i for i in members if wanted[i]]
-            moved = self._accumulate(step, trained, normalizer)
-            if trained and not gap:
-                step.first = self._from_all(step.first)
-                gap = measure_gap(list(step.first.values()), [rollouts[i].logprobs for i in step.first])
-                later = [i for i in range(members[-1] + 1, len(rollouts)) if wanted[i]]
-                step.old = self._old_logprobs(rollouts, later, gap["max_abs"])
-            if moved:
-                norms.append(self.optimizer.step(number))
-                self.requantize()
-        step.outside_band = dict(self.ranks.join(list(step.outside_band.items())))
-        applied = [norm for norm in norms if math.isfinite(norm)]
-        later_outside = [outside for i, outside in step.outside_band.items() if i not in step.first]
+    From the last two, it goes on with their settings and their optimizer's state. `settings` are those of
+    quantization, prompts, the engine, the learner, the objective and the optimizer.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | ModelFolder, scheme: str | None = None, **settings: Any) -> None:
+        if isinstance(model, ModelFolder):
+            self._settings = LearnerSettings.parse(settings | {"scheme": scheme})
+            start = saved.Start(model)
+        else:
+            given = given_settings(model, scheme, settings)
+            self._settings = LearnerSettings.parse(inherited(model, LearnerSettings.fields(), given))
+            if "objective" not in given:
+                self._settings = saved.without_stored_code(self._settings)
+            start = saved.find_start(model, self._settings)
+
+        with launched_ranks(self._settings.hardware.device) as ranks:
+            self._ranks = ranks
+            self.state = LearnerState(start.folder, self._settings, ranks)
+            self._steps = saved.restore(start, self.state)
+        self.policy = Policy(start.folder, self._settings, self.state.sampler_model)
+        """Samples with the newest weights."""
+        self.expects_exact = self._settings.update.learner == "aligned"
+        """Whether the rollouts' log-probs should equal the learner's in every bit."""
+
+        self._passes = Passes(self.state, self._settings.update, ranks)
+        self._loaded: dict[str, NamedFunction] = {}
+        self._has_gradient = False
+        # Of the weights that sampled the last rollouts:
+        self._sampled_version: int | None = None
+        self._sampled_codes: list[PackedWeight] | None = None
+        self._sampled_model: Transformer | None = None
+
+    def forward_backward(
+        self,
+        rollouts: Iterable[Sequence],
+        advantages: Tensor | Iterable[float | Tensor],
+        loss: str | Callable[..., Any] | None = None,
+    ) -> Metrics:
+        """Add the gradient of the mean loss over `rollouts`. Gradients add up until `optim_step`.
+
+        An advantage is a number for a response, or a tensor with one for each of its tokens. `loss` is an objective's
+        name, or a function with `qarl.tbpo_loss`'s five arguments. By default it is the `objective` setting.
+        """
+        objective = self._objective(loss)
+        examples = make_examples(rollouts, advantages, self.state.folder.config)
+        if self._ranks.size > 1:
+            self._ranks.require_same({"rollouts or advantages": _fingerprint(examples)})
+        self._note_version(examples)
+        trained = [example for example in examples if objective.needs(example)]
+        stale = [example for example in trained if example.version not in (None, self.state.version)]
+        self._set_old_logprobs(stale)
+
+        outcome = objective.backward(self._passes, examples)
+        self._has_gradient |= outcome.has_gradient
+        gap = self._measure_mismatch(outcome.logprobs)
         return {
-            "grad_norm": fmean(applied) if applied else None if norms else 0.0,
+            "loss": None,
+            "band/dropped": None,
+            **outcome.metrics,
             "mismatch/max_abs": gap.get("max_abs"),
             "mismatch/kl": gap.get("kl"),
-            "band/dropped": fmean(step.outside_band.values()) if step.outside_band else 0.0,
-            "band/dropped_later": fmean(later_outside) if later_outside else None,
-            "updates/applied": len(applied),
-            "updates/skipped": len(norms) - len(applied),
-            "tokens/trained": sum(len(rollouts[i].token_ids) for i in step.outside_band),
+            "responses/trained": len(trained),
+            "tokens/trained": sum(example.num_trained_tokens for example in trained),
         }
 
-    def requantize(self) -> None:
-        old, masters = self.model.weights, self.model.gradients
-        new = Weights.quantize(old.config, old.plan, old.kernels, cast(Source, masters), old.version + 1, self.ranks)
-        self.model = Transformer(new, masters)
+    def optim_step(self, lr: float | None = None) -> Metrics:
+        """Apply the gradient, clear it, and quantize the weights again. With no gradient, nothing changes.
 
-    def _old_logprobs(self, rollouts: list[Rollout], indices: list[int], gap: float) -> dict[int, Tensor]:
-        """The sampler's own, where it was just measured to be exact. Otherwise a forward before the weights move."""
-        if gap == 0 and self._expects_exact:
-            return {i: rollouts[i].logprobs for i in indices}
-        if self._expects_exact:
-            self._expects_exact = False
+        By default `lr` follows the optimizer's settings, with one step of their schedule for each call.
+        """
+        if lr is None:
+            lr = self._settings.optimizer.lr_at(self._steps + 1)
+        elif not (isinstance(lr, Real | Tensor) and 0 <= lr < math.inf):
+            raise QarlError(f"lr cannot be {lr!r:.60}. Give a number of 0 or more.")
+        self._steps += 1
+        if self._sampled_codes is None:
+            self._sampled_codes = self.state.sampler_model().weights.codes()
+        if not self.expects_exact and self._sampled_version == self.state.version:
+            # Further updates on the same rollouts need the old log-probs, and the sampler's will not do.
+            self._sampled_model = self.state.learner_model()
+
+        had_gradient, self._has_gradient = self._has_gradient, False
+        norm = self.state.update(float(lr)) if had_gradient else 0.0
+        skipped = not math.isfinite(norm)
+        return {
+            "grad_norm": None if skipped else norm,
+            "updates/applied": int(had_gradient and not skipped),
+            "updates/skipped": int(skipped),
+            "weights/flipped": self.state.sampler_model().weights.flipped_since(self._sampled_codes),
+            "lr": float(lr),
+        }
+
+    def save(self, folder: str | os.PathLike[str]) -> Path:
+        """Write the weights, the settings and the optimizer's state, for `qarl.load` and `qarl.Learner`."""
+        return saved.save(folder, self.state, self._settings, self._steps)
+
+    def _objective(self, loss: str | Callable[..., Any] | None) -> BuiltInLoss | UserLoss:
+        settings = self._settings.objective
+        if loss is not None:
+            settings = ObjectiveSettings.taken_from(settings, objective=loss)
+        if built_in := make_objective(settings):
+            return BuiltInLoss(built_in)
+        choice = settings.objective
+        if not isinstance(choice, str):
+            return UserLoss(NamedFunction.load("objective", choice), settings.kl_coef)
+        # A file is run once, so that its function can keep state.
+        if choice not in self._loaded:
+            self._loaded[choice] = NamedFunction.load("objective", choice)
+        return UserLoss(self._loaded[choice], settings.kl_coef)
+
+    def _note_version(self, examples: list[Example]) -> None:
+        """Let go of earlier weights once rollouts of other weights arrive."""
+        versions = [self.state.version if example.version is None else example.version for example in examples]
+        if versions and max(versions) != self._sampled_version:
+            self._sampled_version = max(versions)
+            self._sampled_codes = None
+            self._sampled_model = None
+
+    def _set_old_logprobs(self, stale: list[Example]) -> None:
+        """An exact sampler's log-probs are the learner's old ones, so they need no pass of their own."""
+        for example in stale:
+            example.old_logprobs = example.rollout_logprobs
+        if self._sampled_model is not None:
+            known = [example for example in stale if example.version == self._sampled_version]
+            for example, logprobs in zip(known, self._passes.score(self._sampled_model, known), strict=True):
+                example.old_logprobs = logprobs
+
+    def _measure_mismatch(self, logprobs: dict[Example, Tensor]) -> dict[str, float]:
+        """The gap to the sampler, over the tokens that the present weights sampled. Empty if there are none."""
+        ours, theirs = [], []
+        for example, values in logprobs.items():
+            if example.rollout_logprobs is not None and example.version == self.state.version and example.mask.any():
+                ours.append(values[example.mask])
+                theirs.append(example.rollout_logprobs[example.mask])
+        if not ours:
+            return {}
+        gap = measure_gap(ours, theirs)
+        if self.expects_exact and gap["max_abs"] != 0:
+            self.expects_exact = False
             logger.warning(
                 "the learner's log-probs differ from the sampler's by up to %.3g, and should be equal. From now on old "
-                "log-probs are recomputed, and the objective's weight corrects the gap. Please report `qarl doctor`.",
-                gap,
+                "log-probs are recomputed, and the objective's weight corrects the gap. Unless the rollouts came from "
+                "another policy, please report `qarl doctor`.",
+                gap["max_abs"],
             )
-        old: dict[int, Tensor] = {}
-        with torch.no_grad():
-            for batch in self._batches(rollouts, indices):
-                old |= zip(batch, self._forward(self.model, rollouts, batch), strict=True)
-        return self._from_all(old)
-
-    @torch.enable_grad()
-    def _accumulate(self, step: _Step, indices: list[int], normalizer: int) -> bool:
-        """Add the gradient of one update's responses. False if they have none."""
-        batches, sink = self._batches(step.rollouts, indices), self.model.gradients
-        assert sink is not None
-        moved = False
-        while True:
-            loss = None
-            while loss is None and (batch := next(batches, None)):
-                loss = self._useful_loss(step, batch)
-            # A backward sums gradients across ranks, so while any rank has one to run, all take part.
-            if not self.ranks.any(loss is not None):
-                return moved
-            moved = True
-            if loss is None:
-                sink.idle()
-            else:
-                (loss / normalizer).backward()
-
-    def _useful_loss(self, step: _Step, batch: list[int]) -> Tensor | None:
-        """The sum of one micro-batch's losses. None if it has no gradient."""
-        losses = self._losses(step, batch)
-        step.outside_band |= zip(batch, losses.outside_band.tolist(), strict=True)
-        # A NaN ratio lies outside every band. Its backward runs, so that the update is skipped and counted.
-        useful = list(compress(batch, (losses.has_gradient | losses.loss.isnan()).tolist()))
-        if not useful:
-            return None
-        tokens = [sum(len(step.rollouts[i].token_ids) for i in members) for members in (useful, batch)]
-        if tokens[0] < _RERUN_BELOW * tokens[1]:
-            del losses
-            losses = self._losses(step, useful)
-        return losses.loss.sum()
-
-    def _losses(self, step: _Step, batch: list[int]) -> Losses:
-        reference = None
-        if self.reference is not None:
-            with torch.no_grad():
-                reference = _padded(self._forward(self.reference, step.rollouts, batch))
-        logprobs = self._forward(self.model, step.rollouts, batch)
-        if not step.old:
-            step.first |= {i: values.detach() for i, values in zip(batch, logprobs, strict=True)}
-        old = _padded([(step.old or step.first)[i] for i in batch])
-        sampled = _padded([step.rollouts[i].logprobs for i in batch])
-        mask = _padded([torch.ones(len(values), dtype=torch.bool) for values in logprobs])
-        return self.objective.losses(
-            Responses(_padded(logprobs), old, sampled, step.advantages[batch], mask, reference)
-        )
-
-    def _forward(self, model: Transformer, rollouts: list[Rollout], batch: list[int]) -> list[Tensor]:
-        responses = [rollouts[i] for i in batch]
-        return response_logprobs(model, responses, self.temperature, self.settings.recompute_activations)
-
-    def _batches(self, rollouts: list[Rollout], indices: list[int]) -> Iterator[list[int]]:
-        return micro_batches(rollouts, own_share(rollouts, indices, self.ranks), self.settings.micro_batch_tokens)
-
-    def _from_all(self, own: dict[int, Tensor]) -> dict[int, Tensor]:
-        # A view would be sent with all of its micro-batch.
-        return dict(self.ranks.join([(index, values.clone()) for index, values in own.items()]))
+        return gap
 
 
-def _padded(rows: list[Tensor]) -> Tensor:
-    return pad_sequence(rows, batch_first=True)
+def _fingerprint(examples: list[Example]) -> str:
+    contents = [(each.prompt_ids, each.token_ids, each.mask.tolist(), each.advantage.tolist()) for each in examples]
+    return digest([repr(contents).encode()])

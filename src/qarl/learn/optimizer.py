@@ -46,7 +46,8 @@ class Optimizer:
                 self._muon.append(name)
                 self._state[f"{name}.momentum"] = torch.zeros_like(parameter, dtype=torch.bfloat16)
             else:
-                self._adamw.setdefault(settings.weight_decay if parameter.ndim > 1 else 0.0, []).append(name)
+                weight_decay = settings.weight_decay if parameter.ndim > 1 else 0.0
+                self._adamw.setdefault(weight_decay, []).append(name)
                 self._state[f"{name}.exp_avg"] = torch.zeros_like(parameter)
                 self._state[f"{name}.exp_avg_sq"] = torch.zeros_like(parameter)
                 self._state[f"{name}.updates"] = torch.zeros((), dtype=torch.float32, device=self._device)
@@ -56,16 +57,16 @@ class Optimizer:
         return dict(self._state)
 
     @torch.no_grad()
-    def step(self, run_step: int) -> float:
-        """Update at the learning rate of `run_step`, counted from 1, and zero the gradients.
+    def step(self, lr: float) -> float:
+        """Update the parameters, and zero the gradients.
 
         Returns the gradient's norm before clipping. If that is not finite, the update was skipped.
         """
         grads = self._grads(list(self._parameters))
         norm = math.hypot(*self._ranks.gather(_total_norm(grads)))
         if math.isfinite(norm):
+            # Clipping divides the gradient by this.
             excess = max(norm / self._settings.max_grad_norm, 1.0)
-            lr = self._settings.lr_at(run_step)
             for weight_decay, names in self._adamw.items():
                 self._step_adamw(names, lr, weight_decay, excess)
             if self._muon:

@@ -1,4 +1,4 @@
-"""The optimizer's settings and its learning-rate schedule. Checking them does not import torch."""
+"""The optimizer's settings and its learning-rate schedule."""
 
 import math
 from typing import Literal, Self

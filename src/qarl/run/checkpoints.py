@@ -41,7 +41,11 @@ class Checkpoints:
         return files.numbered(self.folder)
 
     def scores(self) -> dict[int, float]:
-        return {step: each["score"] for step, each in self._manifests().items() if each["score"] is not None}
+        scores = {}
+        for step, manifest in self._manifests().items():
+            if manifest["score"] is not None:
+                scores[step] = manifest["score"]
+        return scores
 
     def unreadable(self) -> list[Path]:
         """Those whose manifest, and with it their score, is lost."""
@@ -60,7 +64,8 @@ class Checkpoints:
         with ranks.entered_on_first(files.new_folder(self.folder / files.step_name(step))) as draft:
             write_shards(draft, tensors, ranks)
             names = ranks.on_first(lambda: sorted(path.name for path in draft.iterdir()))
-            if None in (checksums := self._checksums(draft, names)).values():
+            checksums = self._checksums(draft, names)
+            if None in checksums.values():
                 raise OSError("one host cannot see the files that another has just written")
             manifest = {
                 "format": FORMAT,
@@ -70,8 +75,14 @@ class Checkpoints:
                 "shards": checksums,
                 "tensors": _describe(tensors),
             }
-            text = json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
-            ranks.on_first(lambda: (draft / MANIFEST).write_text(text))
+            ranks.on_first(lambda: (draft / MANIFEST).write_text(_manifest_text(manifest)))
+
+    def amend(self, step: int, state: Mapping[str, Any], score: float) -> None:
+        """Give a checkpoint the results of an evaluation that came after it was saved."""
+        path = self.paths()[step]
+        with suppress(_Damaged):
+            manifest = _read_manifest(path) | {"score": score, "state": dict(state)}
+            files.write_text(path / MANIFEST, _manifest_text(manifest))
 
     def prune(self, keep: int) -> None:
         paths, best = self.paths(), self.best()
@@ -102,6 +113,19 @@ class Checkpoints:
                 f"every checkpoint in {self.folder} is damaged ({causes}). Put back a copy, or use a new --out."
             )
         return None
+
+    def read_newest(self, tensors: Mapping[str, Tensor]) -> tuple[int, dict[str, Any]]:
+        """Like `restore`, for a folder that is not ours to change: a damaged checkpoint is refused, not removed."""
+        from qarl.run.shards import shard_reader
+
+        path = list(self._ranks.on_first(self.paths).values())[-1]
+        try:
+            manifest = self._verified(path)
+        except _Damaged as damage:
+            raise QarlError(f"{path} is damaged ({damage}). Put back a copy, or remove it.") from None
+        _check_fit(path, manifest["tensors"], tensors)
+        shard_reader(path)(tensors)
+        return manifest["step"], manifest["state"]
 
     def reader(self, step: int, prefix: str, shapes: Mapping[str, tuple[int, ...]]) -> Callable[[str], Tensor]:
         """Reads the fp32 tensors under `prefix`, one at a time. Unlike `restore`, this changes nothing."""
@@ -140,7 +164,7 @@ class Checkpoints:
         for name, checksum in self._checksums(path, list(manifest["shards"])).items():
             if checksum != manifest["shards"][name]:
                 raise _Damaged(f"{name} {'fails its checksum' if checksum else 'is missing'}")
-        # The library would read any other such file too.
+        # torch's reader loads every safetensors file in the folder, whether or not it is ours.
         if strays := sorted({file.name for file in path.glob("*.safetensors")} - manifest["shards"].keys()):
             raise QarlError(f"{path} holds {strays[0]}, which is not part of the checkpoint. Remove that file.")
         return manifest
@@ -153,7 +177,16 @@ class Checkpoints:
 
 
 def _describe(tensors: Mapping[str, Tensor]) -> dict[str, str]:
-    return {name: f"{str(t.dtype).removeprefix('torch.')}{list(t.shape)}" for name, t in tensors.items()}
+    """Each tensor's type and shape, as in "float32[8, 5]"."""
+    described = {}
+    for name, tensor in tensors.items():
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        described[name] = f"{dtype}{list(tensor.shape)}"
+    return described
+
+
+def _manifest_text(manifest: Mapping[str, Any]) -> str:
+    return json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1)
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:

@@ -40,6 +40,8 @@ _P = ParamSpec("_P")
 
 
 def _on_first_rank(method: Callable[Concatenate[RunFolder, _P], T]) -> Callable[Concatenate[RunFolder, _P], T]:
+    """The method runs on rank 0 alone, and every rank gets its result or its error."""
+
     @functools.wraps(method)
     def shared(run: RunFolder, /, *arguments: _P.args, **keywords: _P.kwargs) -> T:
         return run.ranks.on_first(lambda: method(run, *arguments, **keywords))
@@ -54,7 +56,7 @@ class RunFolder:
         self.path, self.ranks = user_path(settings.out), ranks
         self.step = 0
         """The last step done: the checkpoint's after `restore`, then the last one recorded."""
-        self._settings = settings
+        self.settings = settings
         self._identity = identity
         self._earlier_fingerprints: Mapping[str, str] = {}
         self._logs = Logs(self.path)
@@ -71,16 +73,15 @@ class RunFolder:
         settings: RunSettings,
         config: Mapping[str, Any],
         fixed: Collection[str],
-        fingerprints: Mapping[str, str],
         defaults: Mapping[str, Any],
         ranks: Ranks = ALONE,
     ) -> Iterator[Self]:
         """Hold `settings.out`, or refuse it. Nothing in it changes before `restore`, and torch is not imported.
 
         `config` is every setting, and `fixed` names those that a resumed run must keep. `defaults` stands in for the
-        ones that an earlier version did not have. A key of `fingerprints` is a noun, such as "training data".
+        ones that an earlier version did not have.
         """
-        run = cls(settings, Identity(to_jsonable_python(dict(config)), dict(fingerprints)), ranks)
+        run = cls(settings, Identity(to_jsonable_python(dict(config)), {}), ranks)
         with ranks.entered_on_first(hold(run.path)):
             run._check_ranks_agree()
             with files.writing(run.path, "Choose another --out."):
@@ -100,9 +101,18 @@ class RunFolder:
 
     @_on_first_rank
     def has_changed(self, name: str, fingerprint: str) -> bool:
-        """Compare a fingerprint that `open` could not be given with the last command's. `restore` records it."""
-        self._identity = replace(self._identity, fingerprints={**self._identity.fingerprints, name: fingerprint})
+        """Compare a fingerprint with the last command's. `restore` records the new one."""
+        self.remember(name, fingerprint)
         return self._earlier_fingerprints.get(name, fingerprint) != fingerprint
+
+    @_on_first_rank
+    def remembered(self, name: str) -> str | None:
+        """What the last command recorded under `name`. None in a new run."""
+        return self._earlier_fingerprints.get(name)
+
+    def remember(self, name: str, value: str) -> None:
+        """Have `restore` record a value for the next command."""
+        self._identity = replace(self._identity, fingerprints={**self._identity.fingerprints, name: value})
 
     def add_settings(self, make: Callable[[], Mapping[str, Any]]) -> None:
         """Settings that `restore` makes once the folder is marked as a run, since making them may write files in it."""
@@ -114,7 +124,7 @@ class RunFolder:
             checkpoint = self._checkpoints.restore(tensors)
             self.step, state = checkpoint or (0, None)
             self._begin_at(self.step + 1 if checkpoint else 0)
-        # Rank 0 has set this already, as soon as it began to change the folder.
+        # Rank 0 set this in `_begin_at`, before it changed the folder. The other ranks set it here.
         self._restored = True
         return state
 
@@ -131,6 +141,16 @@ class RunFolder:
         self._trackers.log(self.step, strict(metrics))
 
     @_on_first_rank
+    def record_evaluation(self, step: int, responses: Iterable[Mapping[str, Any]]) -> None:
+        with files.writing(self.path):
+            self._logs.write_evaluation(step, responses)
+
+    @_on_first_rank
+    def evaluation(self, step: int) -> list[dict[str, Any]]:
+        """The responses of a step's evaluation, if they were kept."""
+        return list(self._logs.evaluation(step))
+
+    @_on_first_rank
     def history(self) -> list[dict[str, Any]]:
         """The lines of metrics.jsonl, those of earlier processes too."""
         return list(self._logs.metrics())
@@ -138,12 +158,16 @@ class RunFolder:
     @_on_first_rank
     def save_is_due(self, step: int, score: float | None = None) -> bool:
         """True every `save_every` steps, and when `score` is the best so far."""
-        every = self._settings.save_every
+        every = self.settings.save_every
         if step == 0 or every == 0:
             return False
         if step % every == 0:
             return True
         return score is not None and score > max(self._checkpoints.scores().values(), default=-math.inf)
+
+    @_on_first_rank
+    def saved_steps(self) -> list[int]:
+        return list(self._checkpoints.paths())
 
     def save(
         self, step: int, tensors: Mapping[str, Tensor], state: Mapping[str, Any], score: float | None = None
@@ -151,9 +175,11 @@ class RunFolder:
         """Write the checkpoint of `step`, unless it is there. `state` is JSON data; a higher `score` is better."""
         assert self._restored, "restore comes first"
         with files.writing(self._checkpoints.folder):
-            if step not in self.ranks.on_first(self._checkpoints.paths):
+            if step not in self.saved_steps():
                 self._checkpoints.save(step, tensors, state, score)
-            self.ranks.on_first(lambda: self._checkpoints.prune(self._settings.keep_checkpoints))
+            elif score is not None and step not in self.ranks.on_first(self._checkpoints.scores):
+                self.ranks.on_first(lambda: self._checkpoints.amend(step, state, score))
+            self.ranks.on_first(lambda: self._checkpoints.prune(self.settings.keep_checkpoints))
 
     def publish_model(self, write: Callable[[Path], object]) -> Path:
         """Replace model/ with what `write` puts in the empty folder that it is given. `save` comes first."""
@@ -166,7 +192,7 @@ class RunFolder:
     def _begin_at(self, next_step: int) -> None:
         files.sweep(self.path)
         files.sweep(self._checkpoints.folder)
-        self._checkpoints.prune(self._settings.keep_checkpoints)
+        self._checkpoints.prune(self.settings.keep_checkpoints)
         self._restored = True
         self._logs.cut_after(next_step - 1)
         if next_step and all(row["step"] != self.step for row in self._logs.metrics()):
@@ -191,21 +217,24 @@ class RunFolder:
 
     def _check_ranks_agree(self) -> None:
         settings = {flag(name): value for name, value in self._identity.settings.items()}
-        self.ranks.require_same(settings | self._identity.fingerprints)
-        if not all(seen := self.ranks.gather((self.path / LOCK).exists())):
+        self.ranks.require_same(settings)
+        seen = self.ranks.gather((self.path / LOCK).exists())
+        if not all(seen):
             raise QarlError(
                 f"rank {seen.index(False)} cannot see {self.path}. Put --out on a file system that all hosts share."
             )
 
     def _check_length(self, steps: int) -> None:
-        if steps < (done := self._steps_done()):
+        done = self._steps_done()
+        if steps < done:
             raise QarlError(
                 f"the run in {self.path} has already done {done} steps, more than the {steps} asked for. "
                 f"Give --steps {done} or more, or a new --out."
             )
 
     def _steps_done(self) -> int:
-        return max([0, *self._checkpoints.paths(), *(row["step"] for row in self._logs.metrics())])
+        logged = [row["step"] for row in self._logs.metrics()]
+        return max([0, *self._checkpoints.paths(), *logged])
 
     def _has_trained(self) -> bool:
         return self._steps_done() > 0 or bool(self._checkpoints.paths()) or (self.path / "model").exists()
@@ -218,6 +247,8 @@ class RunFolder:
         if (self.path / "model").exists() and not self._checkpoints.paths():
             raise QarlError(f"{self.path} holds a finished run with no checkpoint to resume from. Use a new --out.")
         earlier = Identity.read(self.path)
+        if not earlier.is_run:
+            raise QarlError(f"{self.path} holds a saved learner, not a run. Give it to --model, and use a new --out.")
         earlier.refuse_changes(self._identity, fixed, defaults, self.path)
         self._identity = replace(self._identity, id=earlier.id)
         self._earlier_fingerprints = earlier.fingerprints
@@ -242,6 +273,6 @@ class RunFolder:
         if any(self._logs.metrics()) or self._has_trained():
             self._write_report()
             return
-        # The record goes last: while it is there, a later command knows the rest for its own.
-        for name in ["metrics.jsonl", "rollouts", "checkpoints", "data", *KINDS, REPORT, CONFIG, RECORD]:
+        # Nothing was recorded, so remove what was made. The record goes last, since it marks the folder as ours.
+        for name in ["metrics.jsonl", "rollouts", "evaluations", "checkpoints", "data", *KINDS, REPORT, CONFIG, RECORD]:
             files.remove(self.path / name)

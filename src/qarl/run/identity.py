@@ -9,7 +9,7 @@ import uuid
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import tomli_w
 import xxhash
@@ -17,9 +17,6 @@ import xxhash
 from qarl.errors import QarlError
 from qarl.run import files
 from qarl.settings import flag
-
-if TYPE_CHECKING:
-    from qarl.model.folder import ModelFolder
 
 FORMAT = 1
 RECORD = "qarl.json"
@@ -30,6 +27,7 @@ CONFIG = "config.toml"
 class Identity:
     settings: dict[str, Any]
     fingerprints: dict[str, str]
+    """What can change while the settings stay the same, by a noun such as "training data (--data)"."""
     id: str = field(default_factory=lambda: uuid.uuid4().hex[:12])
     """Names the run to a tracker, across resumes."""
 
@@ -45,28 +43,32 @@ class Identity:
             f"{folder} has run format {record['format']}, and this qarl reads up to {FORMAT}. Upgrade qarl."
         )
 
+    @property
+    def is_run(self) -> bool:
+        """False for the record in a folder that `Learner.save` wrote."""
+        return "out" in self.settings
+
+    def write_record(self, folder: Path) -> None:
+        record = {"format": FORMAT, **asdict(self)}
+        files.write_text(folder / RECORD, json.dumps(record, indent=1) + "\n")
+
     def write(self, folder: Path) -> None:
-        files.write_text(folder / RECORD, json.dumps({"format": FORMAT, **asdict(self)}, indent=1) + "\n")
+        self.write_record(folder)
         files.write_text(folder / CONFIG, tomli_w.dumps(_without_none(self.settings)))
 
     def refuse_changes(self, new: Self, fixed: Collection[str], defaults: Mapping[str, Any], folder: Path) -> None:
-        before, after = {**defaults, **self.settings}, {**defaults, **new.settings}
-        changes = [
-            f"{flag(name)} was {_show(before.get(name))} and is now {_show(after.get(name))}"
-            for name in sorted(fixed)
-            if before.get(name) != after.get(name)
-        ]
+        """`defaults` stand in for settings that did not exist when the run began."""
+        before = {**defaults, **self.settings}
+        after = {**defaults, **new.settings}
+        changes = []
+        for name in sorted(fixed):
+            if before.get(name) != after.get(name):
+                changes.append(f"{flag(name)} was {_show(before.get(name))} and is now {_show(after.get(name))}")
         if changes:
             raise QarlError(
                 f"{folder} holds a run with other settings: {'; '.join(changes)}. "
                 "Use the earlier settings to resume it, or a new --out to start another."
             )
-        for name, fingerprint in new.fingerprints.items():
-            if self.fingerprints.get(name, fingerprint) != fingerprint:
-                raise QarlError(
-                    f"the {name} has changed since the run in {folder} began. "
-                    "Put it back to resume the run, or use a new --out to start another."
-                )
 
 
 def digest(parts: Iterable[Any]) -> str:
@@ -74,10 +76,6 @@ def digest(parts: Iterable[Any]) -> str:
     for part in parts:
         state.update(part)
     return state.hexdigest()
-
-
-def weights_fingerprint(model: "ModelFolder") -> str:
-    return digest(model.value(name).float().numpy() for name in model.config.shapes)
 
 
 def _show(value: Any) -> str:

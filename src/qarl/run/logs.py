@@ -1,4 +1,4 @@
-"""metrics.jsonl and rollouts/: strict JSON Lines that can be cut back to a step."""
+"""metrics.jsonl, rollouts/ and evaluations/: strict JSON Lines that can be cut back to a step."""
 
 import json
 import math
@@ -16,15 +16,20 @@ class Logs:
     def __init__(self, folder: Path) -> None:
         self.metrics_file = folder / "metrics.jsonl"
         self.rollouts_folder = folder / "rollouts"
+        self.evaluations_folder = folder / "evaluations"
 
     def append(self, step: int, metrics: Mapping[str, Any], rollouts: Iterable[Mapping[str, Any]]) -> None:
         """Both are on disk when this returns, so the logs are never behind a checkpoint."""
-        if text := "".join(map(_line, rollouts)):
-            self.rollouts_folder.mkdir(exist_ok=True)
-            files.write_text(self.rollouts_folder / files.step_name(step, ".jsonl"), text)
+        _write_step(self.rollouts_folder, step, rollouts)
         with self.metrics_file.open("ab") as file:
             file.write(_line({"step": step, **metrics}).encode())
         files.sync(self.metrics_file)
+
+    def write_evaluation(self, step: int, responses: Iterable[Mapping[str, Any]]) -> None:
+        _write_step(self.evaluations_folder, step, responses)
+
+    def evaluation(self, step: int) -> Iterator[Row]:
+        return read_rows(self.evaluations_folder / files.step_name(step, ".jsonl"))
 
     def amend(self, metrics: Mapping[str, Any]) -> None:
         *earlier, last = self.metrics()
@@ -32,10 +37,11 @@ class Logs:
 
     def cut_after(self, step: int) -> None:
         """Drop later steps and a torn last line. This needs no free space."""
-        for number, path in self.rollout_files().items():
-            if number > step:
-                path.unlink()
-        files.sweep(self.rollouts_folder)
+        for folder in (self.rollouts_folder, self.evaluations_folder):
+            for number, path in files.numbered(folder, ".jsonl").items():
+                if number > step:
+                    path.unlink()
+            files.sweep(folder)
         if not self.metrics_file.exists():
             return
         with self.metrics_file.open("r+b") as file:
@@ -73,6 +79,13 @@ def strict(value: Any) -> Any:
     if hasattr(value, "tolist"):
         return strict(value.tolist())
     return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _write_step(folder: Path, step: int, rows: Iterable[Mapping[str, Any]]) -> None:
+    text = "".join(map(_line, rows))
+    if text:
+        folder.mkdir(exist_ok=True)
+        files.write_text(folder / files.step_name(step, ".jsonl"), text)
 
 
 def _line(row: Mapping[str, Any]) -> str:

@@ -47,7 +47,10 @@ class Progress:
         for name, value in known.items():
             if name.startswith("eval/") and name.endswith("/accuracy"):
                 data = name.removeprefix("eval/").removesuffix("/accuracy")
-                self._print(f"{self._position()}  accuracy on {data}: {value:.1%}")
+                if known.get(f"eval/{data}/graded", True):
+                    self._print(f"{self._position()}  accuracy on {data}: {value:.1%}")
+                elif (reward := known.get(f"eval/{data}/reward")) is not None:
+                    self._print(f"{self._position()}  mean reward on {data}: {reward:.3f}")
 
     def __rich__(self) -> Group:
         row = Table.grid(padding=(0, 2))

@@ -15,5 +15,7 @@ class RunSettings(Settings):
     """Steps between checkpoints. With 0, one is written only when the run ends or is asked to stop."""
     keep_checkpoints: Annotated[int, Incidental] = Field(default=2, ge=1)
     """How many of the newest checkpoints stay. The best by evaluation stays as well."""
+    log_tokens: Annotated[bool, Incidental] = False
+    """Also keep each response's token ids and log-probs in rollouts/ and evaluations/."""
     trackers: Annotated[OneOrMore[Literal["tensorboard", "wandb"]], Incidental] = Field(default=[])
     """Also send the metrics to tensorboard, wandb or both."""

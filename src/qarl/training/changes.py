@@ -1,48 +1,101 @@
-"""What can differ between two commands of one run, or between its hosts, while its settings and data are the same."""
+"""What can differ between two commands of one run, or between its hosts, while its settings are the same."""
+
+from __future__ import annotations
 
 import logging
+from collections.abc import Callable
+from datetime import datetime
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from qarl.distributed.ranks import Ranks
+from qarl.data.loading import ProblemSet
 from qarl.errors import QarlError
-from qarl.kernels.select import select_kernels
-from qarl.model.folder import ModelFolder
 from qarl.run.folder import RunFolder
-from qarl.run.identity import digest, weights_fingerprint
+from qarl.run.identity import digest
 from qarl.training.settings import TrainSettings
-from qarl.training.trainer import Trainer
 from qarl.user_code import function_file
+
+if TYPE_CHECKING:
+    from qarl.evaluate.grading import Encoded
 
 logger = logging.getLogger(__name__)
 
+# Keys of the run's record.
+_DATA = "training data (--data)"
+_PROMPTS = "model's tokenizer or chat template"
+_BEGAN = "began"
 
-def check_changes(run: RunFolder, trainer: Trainer) -> None:
-    """Refuse another model under the same name. Changes that rescue a run, such as a mended reward, get a warning."""
-    settings, folder, problems = trainer.settings, trainer.folder, trainer.collector.problems
-    needed = {"tokenizer or chat template": digest(repr(ids).encode() for _, ids in problems)}
-    trainer.ranks.require_same(needed)
-    # Otherwise the checkpoint replaces every weight.
-    if settings.lora_rank or settings.kl_coef:
-        needed["weights"] = weights_fingerprint(folder)
-    for name, fingerprint in needed.items():
-        if run.has_changed(f"model's {name}", fingerprint):
-            raise QarlError(
-                f"the {name} of --model {settings.model} changed after the run in {run.path} began. "
-                "Put the earlier model back to resume the run, or use a new --out to start another."
-            )
-    files = dict.fromkeys(filter(None, map(function_file, settings.reward)))
-    tolerated = {f"reward file {file}": digest([Path(file).read_bytes()]) for file in files}
-    tolerated["--micro-batch-tokens"] = str(settings.micro_batch_tokens)
-    tolerated["--device"] = trainer.sampled.kernels.device.type
-    tolerated["the number of ranks"] = str(trainer.ranks.size)
-    for name, fingerprint in tolerated.items():
-        if run.has_changed(name, fingerprint):
+
+def first_date(folder: RunFolder) -> datetime:
+    """When the run began. A chat template that writes today's date gets this one, so that its prompts stay the same."""
+    began = folder.remembered(_BEGAN) or folder.ranks.on_first(lambda: datetime.now().isoformat(timespec="seconds"))
+    folder.remember(_BEGAN, began)
+    return datetime.fromisoformat(began)
+
+
+def check_data(folder: RunFolder, training: ProblemSet, evaluation: dict[str, ProblemSet]) -> bool:
+    """Refuse other training data. True if the data differs only because the first release read it in another way."""
+    if folder.ranks.size > 1:
+        evaluated = {name: problems.fingerprint for name, problems in evaluation.items()}
+        folder.ranks.require_same({"evaluation data": evaluated, _DATA: training.fingerprint})
+    if not folder.has_changed(_DATA, training.fingerprint):
+        return False
+    if _is_from_first_release(folder) and training.new_readings:
+        _warn_of_new_rules("reads the training data", training.new_readings)
+        return True
+    raise QarlError(
+        f"the {_DATA} has changed since the run in {folder.path} began. "
+        "Put it back to resume the run, or use a new --out to start another."
+    )
+
+
+def check_prompts(
+    folder: RunFolder, model: str, problems: Encoded, data_was_reread: bool, new_encodings: Callable[[], list[str]]
+) -> None:
+    """Refuse another tokenizer or chat template under the same name."""
+    fingerprint = digest(repr(ids).encode() for _, ids in problems)
+    folder.ranks.require_same({"tokenizer or chat template": fingerprint})
+    if not folder.has_changed(_PROMPTS, fingerprint):
+        return
+    changes = new_encodings() if _is_from_first_release(folder) else []
+    if changes:
+        _warn_of_new_rules("encodes the prompts", changes)
+    elif not data_was_reread:
+        raise model_changed(folder, model, "tokenizer or chat template")
+
+
+def warn_of_changes(folder: RunFolder, settings: TrainSettings, device: str) -> None:
+    """These may be needed to rescue a run, as a mended reward is, so they are not refused."""
+    fingerprints = {
+        "--micro-batch-tokens": str(settings.update.micro_batch_tokens),
+        "--device": device,
+        "the number of ranks": str(folder.ranks.size),
+    }
+    functions = [("reward", reward) for reward in settings.rewards.reward]
+    functions += [("objective", settings.objective.objective), ("advantage", settings.loop.advantage or "")]
+    for role, function in functions:
+        if file := function_file(function):
+            fingerprints[f"{role} file {file}"] = digest([Path(file).read_bytes()])
+    for name, fingerprint in fingerprints.items():
+        if folder.has_changed(name, fingerprint):
             logger.warning("%s has changed. The run goes on, but may no longer equal an unbroken one.", name)
 
 
-def check_hosts(settings: TrainSettings, folder: ModelFolder, ranks: Ranks) -> None:
-    """Each host finds the model, and a device, by itself. One matrix is enough to tell two revisions apart."""
-    if ranks.size > 1:
-        matrix = folder.value(f"{next(iter(folder.config.projections))}.weight")
-        model = (folder.raw_config, digest([matrix.float().numpy()]))
-        ranks.require_same({"kind of device": select_kernels(settings.device).device.type, "copy of the model": model})
+def model_changed(folder: RunFolder, model: str, part: str) -> QarlError:
+    return QarlError(
+        f"the {part} of --model {model} changed after the run in {folder.path} began. "
+        "Put the earlier model back to resume the run, or use a new --out to start another."
+    )
+
+
+def _is_from_first_release(folder: RunFolder) -> bool:
+    """Every later release records when a run began."""
+    return folder.remembered(_BEGAN) is None
+
+
+def _warn_of_new_rules(activity: str, changes: list[str]) -> None:
+    logger.warning(
+        "this qarl %s differently from the one that began the run, which goes on with the new prompts and answers. %s",
+        activity,
+        " ".join(changes),
+    )

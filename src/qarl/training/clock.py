@@ -8,10 +8,15 @@ from contextlib import contextmanager
 class Clock:
     def __init__(self) -> None:
         self.metrics: dict[str, float] = {}
+        self._started = time.perf_counter()
+
+    def elapsed(self) -> float:
+        return time.perf_counter() - self._started
 
     @contextmanager
     def timing(self, name: str) -> Iterator[None]:
         """Add the block's seconds to `time/NAME`."""
-        started, key = time.perf_counter(), f"time/{name}"
+        started = time.perf_counter()
         yield
+        key = f"time/{name}"
         self.metrics[key] = self.metrics.get(key, 0.0) + time.perf_counter() - started

@@ -1,15 +1,17 @@
-"""Evaluation during a run: when it is due, its metrics, and a few responses to show at the end."""
+"""Evaluation during a run: when it is due, its metrics, and its responses."""
 
 from statistics import fmean
 
-from qarl.distributed.ranks import Ranks
-from qarl.evaluate.grading import Encoded, evaluate
+from qarl.evaluate.grading import Encoded, Evaluation, grade_rollouts, in_order
+from qarl.evaluate.paired import Scores, by_problem, paired_difference, problem_key
 from qarl.rewards.rewarder import Rewarder
+from qarl.run.folder import RunFolder
 from qarl.run.logs import Row
+from qarl.sample.policy import Policy
 from qarl.sample.sampling import Sampling
 from qarl.training.clock import Clock
-from qarl.training.samplers import BuiltinSampler
-from qarl.training.settings import TrainSettings
+from qarl.training.error_tokens import find_errors
+from qarl.training.metrics import response_rows
 
 _EXAMPLES = 32
 
@@ -17,45 +19,96 @@ _EXAMPLES = 32
 class Evaluator:
     def __init__(
         self,
-        engine: BuiltinSampler,
+        policy: Policy,
         rewarder: Rewarder,
         sets: dict[str, Encoded],
-        settings: TrainSettings,
-        ranks: Ranks,
+        sampling: Sampling,
+        every: int,
+        folder: RunFolder,
     ) -> None:
-        self.sets, self._ranks = sets, ranks
+        self.sets = sets
         self.examples: dict[str, list[Row]] = {}
         """The responses to the first few problems, "before" training and "after" it."""
-        self._engine, self._rewarder, self._every = engine, rewarder, settings.eval_every
-        self._sampling = Sampling.taken_from(
-            settings, samples=settings.eval_samples, temperature=settings.eval_temperature
-        )
+        self._policy = policy
+        self._rewarder = rewarder
+        self._sampling = sampling
+        self._every = every
+        self._folder = folder
 
-    def is_due(self, step: int, steps: int) -> bool:
-        return bool(self.sets) and (step == steps or (self._every > 0 and step % self._every == 0))
+    def is_due(self, step: int, last_step: int) -> bool:
+        on_schedule = self._every > 0 and step % self._every == 0
+        return bool(self.sets) and (on_schedule or step == last_step)
 
     def has_covered(self, metrics: Row) -> bool:
         return all(f"eval/{name}/accuracy" in metrics for name in self.sets)
 
     def score(self, metrics: Row) -> float | None:
         """What the best checkpoint is chosen by: the mean evaluation reward, which for a grader is its accuracy."""
-        values = [value for name in self.sets if (value := metrics.get(f"eval/{name}/reward")) is not None]
-        return fmean(values) if values else None
+        rewards = [metrics.get(f"eval/{name}/reward") for name in self.sets]
+        known = [reward for reward in rewards if reward is not None]
+        return fmean(known) if known else None
 
     def evaluate(self, step: int) -> Row:
-        clock, samples = Clock(), self._sampling.samples
+        """Evaluate every set, keep the responses in the run folder, and give the metrics."""
+        clock = Clock()
+        first_rows = self._folder.evaluation(0) if step else []
         metrics: Row = {}
+        rows: list[Row] = []
         examples: list[Row] = []
         for name, problems in self.sets.items():
             with clock.timing("eval"):
-                result = evaluate(self._engine.generate, self._rewarder, problems, self._sampling, self._ranks)
-            metrics |= {f"eval/{name}/accuracy": result.summary.accuracy, f"eval/{name}/reward": result.reward}
-            shown = problems[: _EXAMPLES - len(examples)]
-            examples += [
-                {"prompt": problem.prompt, "response": rollout.text, "correct": correct}
-                for (problem, _), rollout, correct in zip(
-                    shown, result.rollouts[::samples], result.correct[::samples], strict=False
-                )
-            ]
-        self.examples["after" if step else "before"] = examples
+                evaluation = self._sample_and_grade(problems, step)
+            before = [row for row in first_rows if row.get("set") == name]
+            for key, value in _figures(evaluation, before).items():
+                metrics[f"eval/{name}/{key}"] = value
+            rows += self._rows(step, name, evaluation)
+            examples += _examples(evaluation, self._sampling.samples)
+        self._folder.record_evaluation(step, rows)
+        self.examples["after" if step else "before"] = examples[:_EXAMPLES]
         return metrics | clock.metrics
+
+    def _sample_and_grade(self, problems: Encoded, step: int) -> Evaluation:
+        ranks = self._folder.ranks
+        share = ranks.share(len(problems))
+        prompts = [ids for _, ids in problems[share]]
+        sampling = self._sampling.model_copy(update={"first_prompt": share.start})
+        rollouts = in_order(self._policy.stream(prompts, sampling))
+        return grade_rollouts(self._rewarder, problems, rollouts, sampling.samples, step, ranks)
+
+    def _rows(self, step: int, name: str, evaluation: Evaluation) -> list[Row]:
+        problems, rollouts = evaluation.problems, evaluation.rollouts
+        errors = [find_errors(rollout.text) for rollout in rollouts]
+        with_tokens = self._folder.settings.log_tokens
+        rows = response_rows(step, problems, rollouts, evaluation.rewards, errors, self._sampling.samples, with_tokens)
+        return [{"set": name} | row for row in rows]
+
+
+def _figures(evaluation: Evaluation, before: list[Row]) -> Row:
+    """One set's metrics. `before` holds its responses at step 0, if they were kept."""
+    summary, graded = evaluation.summary, True
+    figures: Row = {
+        "accuracy": summary.accuracy,
+        "accuracy_low": summary.interval[0],
+        "accuracy_high": summary.interval[1],
+        "reward": evaluation.rewards.metrics["reward/mean"],
+        "problems": summary.problems,
+        "graded": int(graded),
+    }
+    if gain := paired_difference(_logged_scores(before, graded), evaluation.scores(graded)):
+        figures.update(gain=gain.mean, gain_low=gain.interval[0], gain_high=gain.interval[1])
+    return figures
+
+
+def _logged_scores(rows: list[Row], by_accuracy: bool) -> Scores:
+    keys = [problem_key(row["prompt"], row["answer"]) for row in rows]
+    return by_problem(keys, [row["correct" if by_accuracy else "reward"] for row in rows])
+
+
+def _examples(evaluation: Evaluation, samples: int) -> list[Row]:
+    """The first response to each of the first few problems."""
+    examples = []
+    for index in range(0, len(evaluation.rollouts), samples)[:_EXAMPLES]:
+        prompt = evaluation.problems[index].prompt
+        response = evaluation.rollouts[index].text
+        examples.append({"prompt": prompt, "response": response, "correct": evaluation.rewards.correct[index]})
+    return examples

@@ -1,151 +1,121 @@
-"""One step's experience: sample, grade, and compare each response with its group."""
+"""One step's experience: its responses and their rewards."""
 
 import math
-from dataclasses import asdict, dataclass
-from statistics import fmean
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from qarl.data.order import take
 from qarl.distributed.ranks import Ranks
-from qarl.evaluate.grading import Encoded
+from qarl.evaluate.grading import in_order
 from qarl.learn.advantages import group_advantages
-from qarl.learn.objectives import Objective
 from qarl.records import Problem, Rollout
 from qarl.rewards.rewarder import Pending, Rewarder, Rewards
-from qarl.run.logs import Row
-from qarl.sample.sampler import Sampler
-from qarl.sample.sampling import Sampling
 from qarl.training.clock import Clock
-from qarl.training.error_tokens import Span, error_metrics, find_errors
-from qarl.training.settings import TrainSettings
+from qarl.training.dataset import Batch
+from qarl.training.error_tokens import Span, find_errors
+from qarl.training.settings import LoopSettings
 
 
 @dataclass(frozen=True)
-class Experience:
-    rollouts: list[Rollout]
-    """Those to train on, group by group."""
-    advantages: Tensor
-    metrics: Row
-    rows: list[Row]
-    """Every sampled response, for the run folder."""
-
-
-@dataclass(frozen=True)
-class _Group:
-    problem: Problem
-    rollouts: list[Rollout]
-    errors: list[list[Span]]
-
-
 class Collector:
-    """Each rank samples and grades its share of a step's groups. Then all of them hold the same experience."""
+    """What every step's experience is collected with."""
 
-    def __init__(
-        self,
-        sampler: Sampler,
-        rewarder: Rewarder,
-        problems: Encoded,
-        objective: Objective,
-        settings: TrainSettings,
-        ranks: Ranks,
-    ) -> None:
-        self.sampler, self.rewarder, self.problems, self.settings = sampler, rewarder, problems, settings
-        self.objective, self.ranks = objective, ranks
-        self.cursor = 0
-        """How many problems the steps so far have used."""
-        dynamic = objective.dynamic_sampling if settings.dynamic_sampling is None else settings.dynamic_sampling
-        self.rounds = 1 + (settings.resample_rounds if dynamic else 0)
+    rewarder: Rewarder
+    settings: LoopSettings
+    dynamic_sampling: bool
+    max_new_tokens: int
+    ranks: Ranks
 
-    def collect(self, step: int, clock: Clock) -> Experience:
-        wanted = self.settings.prompts_per_step
-        groups: list[_Group] = []
-        pending: list[Pending] = []
-        for _ in range(self.rounds):
-            with clock.timing("rollout"):
-                sampled, submitted = self._sample(step, first=len(groups))
-            groups += sampled
-            with clock.timing("reward"):
-                pending += self.ranks.join([part.settled() for part in submitted])
-                rewards = self.rewarder.collect(pending)
-            values = self._values(rewards, groups)
-            advantages = group_advantages(values, self.objective.scale_by_std)
-            if advantages.any(1).sum() >= wanted:
-                break
-        self.cursor += len(groups)
-        # Informative groups come first, and all-equal ones fill what is left.
-        kept = sorted(advantages.any(1).argsort(descending=True, stable=True)[:wanted].tolist())
-        metrics, rows = _describe(step, groups, values, advantages)
-        return Experience(_flat([groups[i] for i in kept]), advantages[kept].flatten(), rewards.metrics | metrics, rows)
+    def begin(self, step: int, clock: Clock) -> "Experience":
+        return Experience(self, step, clock)
 
-    def _sample(self, step: int, first: int) -> tuple[list[_Group], list[Pending]]:
-        """All ranks' groups, and this rank's grading, which overlaps sampling unless a reward wants a whole batch."""
-        settings, share = self.settings, self.ranks.share(self.settings.prompts_per_step)
-        order = take(len(self.problems), settings.seed, self.cursor + first, settings.prompts_per_step)
-        batch = [self.problems[i] for i in order]
-        problems, prompts = [problem for problem, _ in batch[share]], [ids for _, ids in batch[share]]
-        sampling = Sampling.taken_from(
-            settings, samples=settings.samples_per_prompt, step=step, first_prompt=first + share.start
-        )
+
+class Experience:
+    """Each rank samples and grades its share of a batch. Then all of them hold the whole.
+
+    The lists have an item for each response, group by group.
+    """
+
+    graded: Rewards
+    rewards: Tensor
+    """`[groups, samples]`, as training uses them. NaN leaves a response out of its group."""
+
+    def __init__(self, collector: Collector, step: int, clock: Clock) -> None:
+        self.problems: list[Problem] = []
+        self.rollouts: list[Rollout] = []
+        self.errors: list[list[Span]] = []
+        self._collector = collector
+        self._settings = collector.settings
+        self._step = step
+        self._clock = clock
+        self._pending: list[Pending] = []
+        self._batches = 0
+
+    def needs_more(self) -> bool:
+        if self._batches == 0:
+            return True
+        if not self._collector.dynamic_sampling or self._batches > self._settings.resample_rounds:
+            return False
+        return int(self.informative().sum()) < self._settings.prompts_per_step
+
+    def grade(self, batch: Batch, groups: Iterable[tuple[int, list[Rollout]]]) -> None:
+        """Add a batch. `groups` is the sampler's stream, so early groups are graded while later ones are sampled."""
+        ranks = self._collector.ranks
+        with self._clock.timing("rollout"):
+            rollouts, submitted = self._submit(batch.own_problems, groups)
+            self.problems += self._for_each_sample(batch.problems)
+            self.rollouts += ranks.join(rollouts)
+            self.errors += ranks.join([find_errors(rollout.text) for rollout in rollouts])
+        with self._clock.timing("reward"):
+            self._pending += ranks.join([pending.settled() for pending in submitted])
+            self.graded = self._collector.rewarder.collect(self._pending)
+        self.rewards = self._after_truncation(self.graded)
+        self._batches += 1
+
+    def informative(self) -> Tensor:
+        """For each group, whether its responses differ in reward."""
+        return group_advantages(self.rewards).any(1)
+
+    def split(self, advantages: Tensor) -> Iterator[tuple[list[Rollout], Tensor]]:
+        """The responses to train on and their advantages, in a part for each update."""
+        # After dynamic sampling there are too many groups. Keep informative ones, and fill up with the others.
+        ranked = self.informative().argsort(descending=True, stable=True)
+        kept = ranked[: self._settings.prompts_per_step].sort().values
+        indices = torch.arange(advantages.numel()).view(advantages.shape)[kept].flatten()
+        for part in indices.tensor_split(self._settings.updates_per_step):
+            yield [self.rollouts[index] for index in part.tolist()], advantages.flatten()[part]
+
+    def _submit(
+        self, problems: list[Problem], groups: Iterable[tuple[int, list[Rollout]]]
+    ) -> tuple[list[Rollout], list[Pending]]:
+        """This rank's rollouts in order, and their grading, which has begun."""
+        rewarder = self._collector.rewarder
+
+        def submit(problems: list[Problem], rollouts: list[Rollout]) -> Pending:
+            repeated = self._for_each_sample(problems)
+            return rewarder.submit(repeated, rollouts, self._collector.max_new_tokens, self._step - 1)
+
         finished, pending = {}, {}
-        for index, rollouts in self.sampler.stream(prompts, sampling):
-            finished[index] = rollouts
-            if not self.rewarder.wants_whole_batch:
-                pending[index] = self._submit([problems[index]], [rollouts], step)
-        own = [finished[index] for index in range(len(prompts))]
-        submitted = [pending[index] for index in sorted(pending)] or [self._submit(problems, own, step)]
-        joined = self.ranks.join([(rollouts, [find_errors(each.text) for each in rollouts]) for rollouts in own])
-        return [_Group(problem, *group) for (problem, _), group in zip(batch, joined, strict=True)], submitted
+        for index, group in groups:
+            finished[index] = group
+            if not rewarder.wants_whole_batch:
+                pending[index] = submit([problems[index]], group)
+        rollouts = in_order(finished.items())
+        if pending:
+            return rollouts, [pending[index] for index in sorted(pending)]
+        return rollouts, [submit(problems, rollouts)]
 
-    def _submit(self, problems: list[Problem], groups: list[list[Rollout]], step: int) -> Pending:
-        repeated = [problem for problem in problems for _ in range(self.settings.samples_per_prompt)]
-        rollouts = [rollout for group in groups for rollout in group]
-        return self.rewarder.submit(repeated, rollouts, self.settings.max_new_tokens, step - 1)
+    def _for_each_sample(self, problems: list[Problem]) -> list[Problem]:
+        return [problem for problem in problems for _ in range(self._settings.samples_per_prompt)]
 
-    def _values(self, rewards: Rewards, groups: list[_Group]) -> Tensor:
-        """The `[groups, samples]` rewards that training uses. NaN leaves a response out of its group."""
-        values = torch.tensor(rewards.total, dtype=torch.float64)
-        finished = torch.tensor([rollout.finished for rollout in _flat(groups)])
-        if self.settings.truncated == "zero":
-            values = values.where(finished, 0.0 - values.new_tensor(rewards.penalties))
-        elif self.settings.truncated == "mask":
-            values = values.where(finished, math.nan)
-        return values.view(len(groups), -1)
-
-
-def _flat(groups: list[_Group]) -> list[Rollout]:
-    return [rollout for group in groups for rollout in group.rollouts]
-
-
-def _describe(step: int, groups: list[_Group], values: Tensor, advantages: Tensor) -> tuple[Row, list[Row]]:
-    """The metrics of everything sampled, and a row for each response."""
-    rollouts, samples = _flat(groups), values.shape[1]
-    lengths = [len(rollout.token_ids) for rollout in rollouts]
-    spans = [errors for group in groups for errors in group.errors]
-    metrics = {
-        "reward/mean": None if values.isnan().all() else values.nanmean().item(),
-        "response/length": fmean(lengths),
-        "response/truncated": fmean(not rollout.finished for rollout in rollouts),
-        "entropy": fmean([rollout.entropy for rollout in rollouts], lengths),
-        "tokens/generated": sum(lengths),
-        "groups/sampled": len(groups),
-        "groups/informative": advantages.any(1).double().mean().item(),
-    }
-    scored = zip(rollouts, values.flatten().tolist(), advantages.flatten().tolist(), strict=True)
-    rows = [
-        {
-            "step": step,
-            "group": i // samples,
-            "prompt": groups[i // samples].problem.prompt,
-            "answer": groups[i // samples].problem.answer,
-            "response": rollout.text,
-            "reward": reward,
-            "advantage": advantage,
-            "finished": rollout.finished,
-            "tokens": lengths[i],
-            "errors": [asdict(span) for span in spans[i]],
-        }
-        for i, (rollout, reward, advantage) in enumerate(scored)
-    ]
-    return metrics | error_metrics(spans), rows
+    def _after_truncation(self, graded: Rewards) -> Tensor:
+        rewards = torch.tensor(graded.total, dtype=torch.float64)
+        finished = torch.tensor([rollout.finished for rollout in self.rollouts])
+        if self._settings.truncated == "zero":
+            penalties = rewards.new_tensor(graded.penalties)
+            rewards = rewards.where(finished, 0.0 - penalties)
+        elif self._settings.truncated == "mask":
+            rewards = rewards.where(finished, math.nan)
+        return rewards.view(-1, self._settings.samples_per_prompt)

@@ -32,18 +32,24 @@ _SAVINGS: dict[str, dict[str, object]] = {
 
 def estimate(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int = 1) -> dict[str, float]:
     """One rank's bytes at the peak, by what holds them."""
-    total, trained = sum(map(math.prod, config.shapes.values())), config.trained_shapes(settings.lora_rank)
+    total, trained = sum(map(math.prod, config.shapes.values())), config.trained_shapes(settings.update.lora_rank)
     count = sum(map(math.prod, trained.values()))
     muon = sum(map(math.prod, muon_shapes(config, settings)))
-    sampled = learned = packed_bytes(config, make_plan(config, settings))
-    if settings.learner == "bf16":
+    sampled = learned = packed_bytes(config, make_plan(config, settings.quant))
+    if settings.update.learner == "bf16":
         learned = packed_bytes(config, bf16_plan(config))
     # A rank's share of the sampler's old codes stays until the step ends, to count those that changed.
-    packed = sampled * (1 + 1 / ranks) + learned * ((settings.learner == "bf16") + bool(settings.kl_coef))
+    packed = sampled * (1 + 1 / ranks) + learned * (
+        (settings.update.learner == "bf16") + bool(settings.objective.kl_coef)
+    )
+    if settings.update.learner == "bf16" or settings.sampler.sampler != "builtin":
+        # The sampler's log-probs are not the learner's, so the learner keeps its last weights to compute old ones.
+        packed += learned
     update = _update(config, settings, longest_prompt, ranks) + (_unsharded(trained) if ranks > 1 else 0)
     return {
         "runtime": _RUNTIME,
-        "masters and gradients": (8 * count + (config.stored_bytes * total if settings.lora_rank else 0)) / ranks,
+        "masters and gradients": (8 * count + (config.stored_bytes * total if settings.update.lora_rank else 0))
+        / ranks,
         "optimizer": (2 * muon + 8 * (count - muon)) / ranks,
         "quantized weights": packed + 2 * config.vocabulary * config.hidden_size,
         "cache or activations": max(_cache(config, settings, longest_prompt, ranks), update),
@@ -54,13 +60,13 @@ def check_memory(config: ModelConfig, settings: TrainSettings, longest_prompt: i
     def need(settings: TrainSettings) -> float:
         return sum(estimate(config, settings, longest_prompt, ranks.size).values())
 
-    free = select_kernels(settings.device).free_memory()
+    free = select_kernels(settings.hardware.device).free_memory()
     room = min(ranks.gather(available_memory(ranks.on_this_host) if free is None else free))
     if need(settings) <= room:
         return
     flags, leaner = [], settings
     for flag, change in _SAVINGS.items():
-        if room < need(leaner) and need(changed := leaner.model_copy(update=change)) < need(leaner):
+        if room < need(leaner) and need(changed := leaner.changed(**change)) < need(leaner):
             flags.append(flag)
             leaner = changed
     remedy = f"It would fit with {' '.join(flags)}" if need(leaner) <= room else "Use a smaller model or more memory"
@@ -78,9 +84,11 @@ def available_memory(sharers: int = 1) -> float:
 
 
 def muon_shapes(config: ModelConfig, settings: TrainSettings) -> list[tuple[int, ...]]:
-    if settings.optimizer != "muon":
+    if settings.optimizer.optimizer != "muon":
         return []
-    return list((config.trained_shapes(settings.lora_rank) if settings.lora_rank else config.projections).values())
+    return list(
+        (config.trained_shapes(settings.update.lora_rank) if settings.update.lora_rank else config.projections).values()
+    )
 
 
 def packed_bytes(config: ModelConfig, plan: Plan) -> float:
@@ -100,19 +108,23 @@ def _unsharded(trained: dict[str, tuple[int, ...]]) -> float:
 
 
 def _cache(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
-    prompts = math.ceil(settings.prompts_per_step / ranks)
-    responses = min(prompts * settings.samples_per_prompt, settings.rollout_batch)
-    pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.max_new_tokens)
+    prompts = math.ceil(settings.loop.prompts_per_step / ranks)
+    responses = min(prompts * settings.loop.samples_per_prompt, settings.engine.rollout_batch)
+    pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.sampling.max_new_tokens)
     # By default a GPU's cache shrinks to what is free, so no more than this is needed there either.
-    budget = settings.kv_cache_gib or HOST_CACHE_GIB
+    budget = settings.engine.kv_cache_gib or HOST_CACHE_GIB
     return min(budget * GIB, pages * PAGE_SIZE * sum(4 * layer.mixer.heads.qkv_sizes[1] for layer in config.layers))
 
 
 def _update(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
-    whole_step = settings.prompts_per_step * (longest_prompt + settings.samples_per_prompt * settings.max_new_tokens)
-    tokens = max(min(settings.micro_batch_tokens, whole_step / ranks), longest_prompt + settings.max_new_tokens)
+    whole_step = settings.loop.prompts_per_step * (
+        longest_prompt + settings.loop.samples_per_prompt * settings.sampling.max_new_tokens
+    )
+    tokens = max(
+        min(settings.update.micro_batch_tokens, whole_step / ranks), longest_prompt + settings.sampling.max_new_tokens
+    )
     per_layer = [_activation_bytes(layer, config.hidden_size) for layer in config.layers]
-    kept = 4 * config.hidden_size * len(config.layers) if settings.recompute_activations else sum(per_layer)
+    kept = 4 * config.hidden_size * len(config.layers) if settings.update.recompute_activations else sum(per_layer)
     logits = 4 * min(tokens * config.vocabulary, LOGITS_KEPT + LOGITS_PER_CHUNK)
     dequantized = 6 * max(map(math.prod, config.shapes.values()))
     return tokens * (kept + 3 * max(per_layer)) + logits + dequantized

@@ -5,22 +5,29 @@ import tomllib
 from pathlib import Path
 from typing import Any
 
+from qarl.data.readers.text import decode_text
 from qarl.errors import QarlError
+from qarl.learn.objectives import OBJECTIVES
 from qarl.rewards.settings import GRADERS
 from qarl.settings import user_path
-from qarl.training.settings import TrainSettings
+from qarl.training.settings import ADVANTAGE_NAMES, TrainSettings
 
 BUNDLED = Path(__file__).parent.parent / "recipes"
 _LARGEST = 1 << 20
 _LENGTHS = {"steps", "epochs"}
-_BUILT_IN = ("arithmetic", *GRADERS)
-_INPUTS = {"model", "data", "eval_data", "reward"}
+# Settings that may name a file, and their values that never do.
+_INPUTS = {"model", "data", "eval_data", "reward", "objective", "advantage"}
+_BUILT_IN = ("arithmetic", *GRADERS, *OBJECTIVES, *ADVANTAGE_NAMES)
 
 
 def resolve(recipe: str | Path | None, given: dict[str, Any]) -> TrainSettings:
     """The recipe's settings, overridden by those given."""
     values = {} if recipe is None else _read(recipe)
-    given = {name: value for name, value in given.items() if value is not None or name not in _LENGTHS}
+    given = dict(given)
+    for name in _LENGTHS:
+        if given.get(name) is None:
+            given.pop(name, None)
+    # A length that is given replaces the recipe's, whether that is in steps or in epochs.
     if given.keys() & _LENGTHS:
         values.pop("steps", None)
         values.pop("epochs", None)
@@ -48,10 +55,11 @@ def _read(recipe: str | Path) -> dict[str, Any]:
         ) from None
     if len(data) > _LARGEST:
         raise QarlError(f"the recipe {recipe} is over 1 MiB. If it holds problems, give it to --data.")
+    text = decode_text(f"the recipe {recipe}", data)
     try:
-        values = tomllib.loads(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        values = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
-        raise QarlError(f"the recipe {recipe} is not valid TOML in UTF-8: {error}. Mend it there.") from None
+        raise QarlError(f"the recipe {recipe} is not valid TOML: {error}. Mend it there.") from None
     values = {name.replace("-", "_"): value for name, value in values.items()}
     inputs = () if bundled else values.keys() & _INPUTS
     return values | {name: _beside(path.parent, values[name]) for name in inputs}
@@ -61,6 +69,9 @@ def _beside(folder: Path, value: Any) -> Any:
     """An input that lies beside its recipe is found from any working folder. Any other value stays as it is."""
     if isinstance(value, list):
         return [_beside(folder, item) for item in value]
-    if not isinstance(value, str) or (name := value.partition(":")[0]) in ("", *_BUILT_IN):
+    if not isinstance(value, str):
         return value
-    return f"{folder.absolute()}/{value}" if not Path(name).is_absolute() and os.path.exists(folder / name) else value  # noqa: PTH110
+    name = value.partition(":")[0]
+    if not name or name in _BUILT_IN or Path(name).is_absolute():
+        return value
+    return f"{folder.absolute()}/{value}" if os.path.exists(folder / name) else value  # noqa: PTH110

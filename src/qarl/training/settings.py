@@ -2,28 +2,32 @@
 
 import math
 import os
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import Field, field_serializer, field_validator, model_validator
+from pydantic.fields import FieldInfo
 
 from qarl.data.loading import DataSettings
-from qarl.data.prompts import PromptSettings
-from qarl.kernels.settings import DeviceSettings
-from qarl.learn.learner_settings import LearnerSettings
-from qarl.learn.objective_settings import ObjectiveSettings
-from qarl.learn.optimizer_settings import OptimizerSettings
-from qarl.quant.settings import QuantSettings
+from qarl.errors import QarlError
+from qarl.learn.objectives import make_objective
+from qarl.learn.settings import LearnerSettings
+from qarl.learn.user_functions import check_choice
 from qarl.rewards.settings import RewardSettings
 from qarl.run.settings import RunSettings
-from qarl.sample.settings import MOST_RESPONSES, MOST_SAMPLES, EngineSettings, SamplerSettings, SamplingSettings
+from qarl.sample.settings import MOST_RESPONSES, MOST_SAMPLES, SamplerSettings, SamplingSettings
 from qarl.settings import Incidental, Settings, user_path
+from qarl.user_code import function_text
 
 DEFAULT_STEPS = 100
+# The keys of `learn.advantages.ADVANTAGES`, which cannot be imported without torch.
+ADVANTAGE_NAMES = ("normalized", "centered", "raw")
 
 
 class LoopSettings(Settings):
     model: str = Field(min_length=1)
-    """A hub name, a model folder or a run folder."""
+    """A hub name, with @REVISION if you like; a model folder; or a run folder."""
     steps: int | None = Field(None, gt=0)
     """The run's length in steps. 100 unless --epochs is given."""
     epochs: float | None = Field(None, gt=0, le=1e6)
@@ -31,7 +35,12 @@ class LoopSettings(Settings):
     prompts_per_step: int = Field(8, gt=0)
     """Problems in each step."""
     samples_per_prompt: int = Field(8, gt=0, le=MOST_SAMPLES)
-    """Responses to each problem. Training needs at least two."""
+    """Responses to each problem. Comparing them needs at least two."""
+    updates_per_step: int = Field(1, gt=0)
+    """Optimizer updates in each step. The step's responses are split evenly among them."""
+    advantage: str | Callable[..., Any] | None = None
+    """From a group's rewards to advantages: normalized, centered, raw (the reward itself) or your own as
+    FILE.py:FUNCTION. By default the objective's own."""
     truncated: Literal["keep", "zero", "mask"] = "keep"
     """A response that is cut off keeps its reward, gets reward 0, or is left out of its group with advantage 0."""
     dynamic_sampling: bool | None = None
@@ -44,9 +53,53 @@ class LoopSettings(Settings):
     @field_validator("model", mode="before")
     @classmethod
     def _works_from_any_folder(cls, model: Any) -> Any:
-        if isinstance(model, str | os.PathLike) and model and os.path.exists(path := user_path(model)):  # noqa: PTH110
-            return str(path.resolve())
-        return os.fspath(model) if isinstance(model, os.PathLike) else model
+        if not isinstance(model, str | os.PathLike):
+            return model
+        path = user_path(model)
+        return str(path.resolve()) if model and os.path.exists(path) else os.fspath(model)  # noqa: PTH110
+
+    @field_validator("advantage")
+    @classmethod
+    def _is_an_advantage(cls, advantage: Any) -> Any:
+        return check_choice(advantage, ADVANTAGE_NAMES)
+
+    @field_serializer("advantage")
+    def _as_text(self, advantage: Any) -> str | None:
+        return advantage and function_text(advantage)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_a_length(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("steps") is None and values.get("epochs") is None:
+            return values | {"steps": DEFAULT_STEPS}
+        return values
+
+    @model_validator(mode="after")
+    def _fits_together(self) -> Self:
+        responses = self.prompts_per_step * self.samples_per_prompt
+        if self.steps and self.epochs:
+            raise ValueError("give --steps or --epochs, not both.")
+        if self.samples_per_prompt < 2 and self.compares_responses:
+            raise ValueError(
+                "training needs at least two samples per prompt, to compare them. Raise --samples-per-prompt."
+            )
+        if self.updates_per_step > responses:
+            raise ValueError(f"--updates-per-step is more than the step's {responses} responses. Lower it.")
+        if responses > MOST_RESPONSES:
+            raise ValueError(f"a step holds at most {MOST_RESPONSES:,} responses. Lower --prompts-per-step.")
+        return self
+
+    @property
+    def compares_responses(self) -> bool:
+        """Whether a group of equal rewards is known to teach nothing."""
+        return self.advantage in (None, "normalized", "centered")
+
+    def total_steps(self, problems: int) -> int:
+        if self.steps:
+            return self.steps
+        steps = (self.epochs or 0) * problems / self.prompts_per_step
+        # Round first, so that a float's last bit does not add a step.
+        return max(math.ceil(round(steps, 9)), 1)
 
 
 class EvalSettings(Settings):
@@ -57,89 +110,85 @@ class EvalSettings(Settings):
     eval_temperature: Annotated[float, Incidental] = Field(0.0, ge=0)
     """The temperature of evaluation. 0 is greedy. With several --eval-samples, the default is 1."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def _several_samples_differ(cls, values: dict[str, Any]) -> dict[str, Any]:
+        if values.get("eval_samples", 1) in (1, "1"):
+            return values
+        return {"eval_temperature": 1.0} | values
 
-COMPONENTS: dict[str, type[Settings]] = {
-    "The loop": LoopSettings,
-    "The run folder": RunSettings,
-    "Data": DataSettings,
-    "Prompts": PromptSettings,
-    "Rewards": RewardSettings,
-    "The device": DeviceSettings,
-    "Quantization": QuantSettings,
-    "Sampling": SamplingSettings,
-    "The sampler": SamplerSettings,
-    "The rollout engine": EngineSettings,
-    "The learner": LearnerSettings,
-    "The objective": ObjectiveSettings,
-    "The optimizer": OptimizerSettings,
-    "Evaluation": EvalSettings,
+    @model_validator(mode="after")
+    def _can_sample(self) -> Self:
+        if self.eval_temperature and not 1e-4 <= self.eval_temperature <= 1e4:
+            raise ValueError("--eval-temperature must be 0, or from 0.0001 to 10000.")
+        if self.eval_samples > 1 and self.eval_temperature == 0:
+            raise ValueError("--eval-temperature 0 is greedy, so several --eval-samples would be the same. Raise it.")
+        return self
+
+
+# The headings of `qarl train --help` and docs/settings.md, and the part of `TrainSettings` under each.
+_SECTIONS = {
+    "The loop": "loop",
+    "The run folder": "run",
+    "Data": "data",
+    "Prompts": "prompts",
+    "Rewards": "rewards",
+    "The device": "hardware",
+    "Quantization": "quant",
+    "Sampling": "sampling",
+    "The sampler": "sampler",
+    "The rollout engine": "engine",
+    "The learner": "update",
+    "The objective": "objective",
+    "The optimizer": "optimizer",
+    "Evaluation": "evaluation",
 }
 
 
-class TrainSettings(
-    EvalSettings,
-    OptimizerSettings,
-    ObjectiveSettings,
-    LearnerSettings,
-    EngineSettings,
-    SamplerSettings,
-    SamplingSettings,
-    QuantSettings,
-    DeviceSettings,
-    RewardSettings,
-    PromptSettings,
-    DataSettings,
-    RunSettings,
-    LoopSettings,
-):
-    @model_validator(mode="before")
+@dataclass(frozen=True)
+class TrainSettings(LearnerSettings):
+    """The learner's parts, and these."""
+
+    loop: LoopSettings
+    run: RunSettings
+    data: DataSettings
+    rewards: RewardSettings
+    sampling: SamplingSettings
+    sampler: SamplerSettings
+    evaluation: EvalSettings
+
+    def __post_init__(self) -> None:
+        make_objective(self.objective)  # It refuses a correction that does not suit the objective.
+        if self.sampling.temperature == 0:
+            raise QarlError("training needs a --temperature above 0: greedy samples of one prompt are all the same.")
+        if self.sampling.top_k > 0 or self.sampling.top_p < 1:
+            raise QarlError(
+                "training cannot use --top-k or --top-p: the sampler would draw from another distribution than the "
+                "one that is trained. Leave them out, or lower --temperature."
+            )
+
     @classmethod
-    def _has_a_length(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values | {"steps": DEFAULT_STEPS} if values.get("steps") is values.get("epochs") is None else values
-
-    @model_validator(mode="before")
-    @classmethod
-    def _samples_differ(cls, values: dict[str, Any]) -> dict[str, Any]:
-        return values if values.get("eval_samples", 1) in (1, "1") else {"eval_temperature": 1.0} | values
-
-    @model_validator(mode="after")
-    def _can_train(self) -> Self:
-        responses = self.prompts_per_step * self.samples_per_prompt
-        refusals = {
-            "give --steps or --epochs, not both.": self.steps and self.epochs,
-            "training needs at least two samples per prompt, to compare them. Raise --samples-per-prompt.": (
-                self.samples_per_prompt < 2
-            ),
-            "training needs a --temperature above 0: greedy samples of one prompt are all the same.": (
-                self.temperature == 0
-            ),
-            "--eval-temperature must be 0, or from 0.0001 to 10000.": (
-                self.eval_temperature and not 1e-4 <= self.eval_temperature <= 1e4
-            ),
-            "--eval-temperature 0 is greedy, so several --eval-samples would be the same. Raise it.": (
-                self.eval_samples > 1 and self.eval_temperature == 0
-            ),
-            "training cannot use --top-k or --top-p: the sampler would draw from another distribution than the one "
-            "that is trained. Leave them out, or lower --temperature.": self.top_k > 0 or self.top_p < 1,
-            f"--updates-per-step is more than the step's {responses} responses. Lower it.": (
-                self.updates_per_step > responses
-            ),
-            f"a step holds at most {MOST_RESPONSES:,} responses. Lower --prompts-per-step.": responses > MOST_RESPONSES,
-        }
-        for message, applies in refusals.items():
-            if applies:
-                raise ValueError(message)
-        return self
-
-    def total_steps(self, problems: int) -> int:
-        return self.steps or math.ceil(round((self.epochs or 0) * problems / self.prompts_per_step, 9)) or 1
+    def sections(cls) -> dict[str, dict[str, FieldInfo]]:
+        """Every setting, under the first heading whose part has it."""
+        parts = cls.parts()
+        sections = {}
+        listed: set[str] = set()
+        for title, part in _SECTIONS.items():
+            fields = parts[part].model_fields
+            sections[title] = {name: field for name, field in fields.items() if name not in listed}
+            listed |= fields.keys()
+        return sections
 
     @classmethod
     def fixed(cls) -> set[str]:
         """What a resumed run must keep. The data is compared by content, so its files may move."""
-        return {name for name, field in cls.model_fields.items() if Incidental not in field.metadata} - {"data"}
+        names = {name for name, field in cls.fields().items() if Incidental not in field.metadata}
+        return names - {"data"}
 
     @classmethod
     def defaults(cls) -> dict[str, Any]:
-        optional = {name: field for name, field in cls.model_fields.items() if not field.is_required()}
-        return {name: field.get_default(call_default_factory=True) for name, field in optional.items()}
+        defaults = {}
+        for name, field in cls.fields().items():
+            if not field.is_required():
+                defaults[name] = field.get_default(call_default_factory=True)
+        return defaults

@@ -14,25 +14,27 @@ def traffic(
     config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int, on_cpus: bool = False
 ) -> dict[str, float]:
     """The bytes that one rank sends in a step in which every response is of full length, and is trained."""
-    trained = sum(map(math.prod, config.trained_shapes(settings.lora_rank).values()))
-    updates = settings.updates_per_step
+    trained = sum(map(math.prod, config.trained_shapes(settings.update.lora_rank).values()))
+    updates = settings.loop.updates_per_step
 
     def replica(plan: Plan) -> float:
         coded = {name: scheme for name, scheme in plan.items() if name != EMBEDDING}
         rest = sum(
             math.prod(shape) for name, shape in config.shapes.items() if name.removesuffix(".weight") not in coded
         )
-        return packed_bytes(config, coded) + 2 * rest + (4 * trained if settings.lora_rank else 0)
+        return packed_bytes(config, coded) + 2 * rest + (4 * trained if settings.update.lora_rank else 0)
 
-    sampled = replica(make_plan(config, settings))
-    weights = updates * replica(bf16_plan(config)) + sampled if settings.learner == "bf16" else updates * sampled
+    sampled = replica(make_plan(config, settings.quant))
+    weights = (
+        updates * (replica(bf16_plan(config)) + sampled) if settings.update.learner == "bf16" else updates * sampled
+    )
     dense = sum(math.prod(shape) for shape in muon_shapes(config, settings) if len(shape) == 2)
-    responses = math.ceil(settings.prompts_per_step * settings.samples_per_prompt / updates / ranks)
-    samples, response = settings.samples_per_prompt, [0] * settings.max_new_tokens
+    responses = math.ceil(settings.loop.prompts_per_step * settings.loop.samples_per_prompt / updates / ranks)
+    samples, response = settings.loop.samples_per_prompt, [0] * settings.sampling.max_new_tokens
     stand_ins = [
         SimpleNamespace(prompt_ids=[i // samples] * longest_prompt, token_ids=response) for i in range(responses)
     ]
-    backwards = len(list(micro_batches(stand_ins, range(responses), settings.micro_batch_tokens)))
+    backwards = len(list(micro_batches(stand_ins, range(responses), settings.update.micro_batch_tokens)))
     whole = {
         "codes and scales": weights,
         # gloo's reduce-scatter is an all-reduce, which sends twice as much.

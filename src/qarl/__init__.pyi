@@ -1,0 +1,157 @@
+# Written by docs/make_signatures.py. Change the settings' fields, and run that script.
+# fmt: off
+import os
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from qarl.errors import QarlError as QarlError
+from qarl.learn import learner as _learner
+from qarl.learn.advantages import group_advantages as group_advantages
+from qarl.learn.losses import tbpo_loss as tbpo_loss
+from qarl.rewards.grade import grade as grade
+from qarl.sample.policy import Policy as _Policy
+from qarl.training.api import Run as _Run
+
+__version__: str
+__all__ = ["Learner", "QarlError", "grade", "group_advantages", "load", "tbpo_loss", "train"]
+
+def load(
+    model: str | os.PathLike[str],
+    scheme: Literal["bf16", "w8a8", "w4a8", "w4a16", "fp8"] | None = None,
+    *,
+    device: Literal["auto", "cpu", "cuda"] = ...,
+    group_size: int | None = ...,
+    scale_rule: Literal["search", "absmax"] = ...,
+    unquantized: str | Sequence[str] = ...,
+    head_scheme: Literal["bf16", "w8a8", "w4a8", "w4a16", "fp8"] = ...,
+    system_prompt: str | None = ...,
+    prompt_template: str | None = ...,
+    chat_template_args: dict[str, Any] | str = ...,
+    kv_cache_gib: float | None = ...,
+    rollout_batch: int = ...,
+    prefill_tokens: int = ...,
+    cuda_graphs: bool = ...,
+) -> _Policy:
+    """A quantized model to sample from and to score with. A run folder brings its own scheme and settings."""
+
+class Learner(_learner.Learner):
+    """A model in training: sample with `policy`, then call `forward_backward` and `optim_step`."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        scheme: Literal["bf16", "w8a8", "w4a8", "w4a16", "fp8"] | None = None,
+        *,
+        device: Literal["auto", "cpu", "cuda"] = ...,
+        group_size: int | None = ...,
+        scale_rule: Literal["search", "absmax"] = ...,
+        unquantized: str | Sequence[str] = ...,
+        head_scheme: Literal["bf16", "w8a8", "w4a8", "w4a16", "fp8"] = ...,
+        system_prompt: str | None = ...,
+        prompt_template: str | None = ...,
+        chat_template_args: dict[str, Any] | str = ...,
+        kv_cache_gib: float | None = ...,
+        rollout_batch: int = ...,
+        prefill_tokens: int = ...,
+        cuda_graphs: bool = ...,
+        learner: Literal["aligned", "bf16"] = ...,
+        micro_batch_tokens: int = ...,
+        recompute_activations: bool = ...,
+        lora_rank: int = ...,
+        seed: int = ...,
+        objective: str | Callable[..., Any] = ...,
+        correction: Literal["none", "tis", "mis", "seq-tis", "seq-mis"] = ...,
+        tbpo_eps_high: float = ...,
+        tbpo_delta_low: float = ...,
+        tbpo_delta_high: float = ...,
+        tbpo_cap: float = ...,
+        tbpo_beyond_cap: Literal["clamp", "drop"] = ...,
+        kl_coef: float = ...,
+        optimizer: Literal["adamw", "muon"] = ...,
+        lr: float = ...,
+        weight_decay: float = ...,
+        warmup_steps: int = ...,
+        decay_steps: int = ...,
+        decay_shape: Literal["cosine", "linear"] = ...,
+        min_lr: float = ...,
+        max_grad_norm: float = ...,
+    ) -> None: ...
+
+def train(
+    recipe: str | os.PathLike[str] | None = None,
+    *,
+    callback: Callable[[dict[str, Any]], bool | None] | None = None,
+    device: Literal["auto", "cpu", "cuda"] = ...,
+    scheme: Literal["bf16", "w8a8", "w4a8", "w4a16", "fp8"] = ...,
+    group_size: int | None = ...,
+    scale_rule: Literal["search", "absmax"] = ...,
+    unquantized: str | Sequence[str] = ...,
+    head_scheme: Literal["bf16", "w8a8", "w4a8", "w4a16", "fp8"] = ...,
+    system_prompt: str | None = ...,
+    prompt_template: str | None = ...,
+    chat_template_args: dict[str, Any] | str = ...,
+    max_prompt_tokens: int = ...,
+    kv_cache_gib: float | None = ...,
+    rollout_batch: int = ...,
+    prefill_tokens: int = ...,
+    cuda_graphs: bool = ...,
+    learner: Literal["aligned", "bf16"] = ...,
+    micro_batch_tokens: int = ...,
+    recompute_activations: bool = ...,
+    lora_rank: int = ...,
+    seed: int = ...,
+    objective: str | Callable[..., Any] = ...,
+    correction: Literal["none", "tis", "mis", "seq-tis", "seq-mis"] = ...,
+    tbpo_eps_high: float = ...,
+    tbpo_delta_low: float = ...,
+    tbpo_delta_high: float = ...,
+    tbpo_cap: float = ...,
+    tbpo_beyond_cap: Literal["clamp", "drop"] = ...,
+    kl_coef: float = ...,
+    optimizer: Literal["adamw", "muon"] = ...,
+    lr: float = ...,
+    weight_decay: float = ...,
+    warmup_steps: int = ...,
+    decay_steps: int = ...,
+    decay_shape: Literal["cosine", "linear"] = ...,
+    min_lr: float = ...,
+    max_grad_norm: float = ...,
+    model: str | os.PathLike[str] = ...,
+    steps: int | None = ...,
+    epochs: float | None = ...,
+    prompts_per_step: int = ...,
+    samples_per_prompt: int = ...,
+    updates_per_step: int = ...,
+    advantage: str | Callable[..., Any] | None = ...,
+    truncated: Literal["keep", "zero", "mask"] = ...,
+    dynamic_sampling: bool | None = ...,
+    resample_rounds: int = ...,
+    memory_check: bool = ...,
+    out: str | os.PathLike[str] = ...,
+    save_every: int = ...,
+    keep_checkpoints: int = ...,
+    log_tokens: bool = ...,
+    trackers: Literal["tensorboard", "wandb"] | Sequence[Literal["tensorboard", "wandb"]] = ...,
+    data: Any = ...,
+    eval_data: Any = ...,
+    prompt_column: str | Sequence[str] = ...,
+    answer_column: str | None = ...,
+    reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] = ...,
+    reward_weights: float | Sequence[float] = ...,
+    reward_timeout: float | None = ...,
+    reward_workers: int | None = ...,
+    overlong_tokens: int = ...,
+    overlong_penalty: float = ...,
+    max_new_tokens: int = ...,
+    temperature: float = ...,
+    top_k: int = ...,
+    top_p: float = ...,
+    stop: str | Sequence[str] = ...,
+    sampler: Literal["builtin", "vllm"] = ...,
+    vllm_url: str | None = ...,
+    vllm_timeout: float = ...,
+    eval_every: int = ...,
+    eval_samples: int = ...,
+    eval_temperature: float = ...,
+) -> _Run:
+    """Train, or resume the run in `out`. The keywords are the flags of `qarl train`, and override the recipe."""

@@ -1,0 +1,72 @@
+"""The settings of `qarl eval`, and which of them a run folder supplies."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from pydantic import Field
+
+from qarl.data.loading import DataSettings
+from qarl.errors import QarlError
+from qarl.rewards.settings import GRADERS, RewardSettings
+from qarl.run.identity import stored_settings
+from qarl.sample.policy_settings import PolicySettings, inherited
+from qarl.sample.settings import MOST_SAMPLES, SamplingSettings
+from qarl.settings import only, user_path
+
+
+class EvalSamplingSettings(SamplingSettings):
+    samples_per_prompt: int = Field(1, gt=0, le=MOST_SAMPLES)
+    """Responses to each problem. pass@k needs at least k."""
+    temperature: float = Field(0.0, ge=0, le=1e4)
+    """0 is greedy. With several samples, --top-k or --top-p, it is 1 unless given."""
+    max_problems: int | None = Field(None, gt=0)
+    """Use only the first problems of each set."""
+
+    @property
+    def needs_sampling(self) -> bool:
+        return self.samples_per_prompt > 1 or self.top_k > 0 or self.top_p < 1
+
+
+@dataclass(frozen=True)
+class EvalSetSettings(PolicySettings):
+    data: DataSettings
+    rewards: RewardSettings
+    sampling: EvalSamplingSettings
+
+
+def resolve(model: str, given: dict[str, Any]) -> EvalSetSettings:
+    """`given` are flags. For a run folder, the rest are those of the run's own evaluation."""
+    run = stored_settings(user_path(model))
+    from_run = EvalSetSettings.fields().keys() - {"temperature", "samples_per_prompt", "overlong_tokens"}
+    if "reward" in given:
+        from_run -= {"reward_weights"}
+    if given.keys() & {"prompt_column", "answer_column"}:
+        # A run's columns may be those of its training data alone. Columns that are named here must exist.
+        from_run -= {"data", "prompt_column", "answer_column"}
+    defaults = {}
+    if run.get("eval_temperature") and "temperature" not in given:
+        defaults = {"temperature": run["eval_temperature"], "samples_per_prompt": run.get("eval_samples", 1)}
+    settings = EvalSetSettings.parse(defaults | inherited(model, from_run, given))
+
+    if not settings.data.eval_data:
+        raise QarlError("--data is required. Give files, a hub data set, or arithmetic.")
+    users_rewards = [reward for reward in settings.rewards.reward if reward not in GRADERS]
+    if users_rewards and "reward" not in given:
+        raise QarlError(
+            f"the run was trained with the reward {users_rewards[0]}, and code that a folder names is never run "
+            "unasked. Name the rewards with --reward."
+        )
+    if settings.sampling.temperature == 0 and settings.sampling.needs_sampling:
+        if "temperature" in given:
+            raise QarlError(
+                "--temperature 0 is greedy, so several samples, --top-k and --top-p would change nothing. "
+                "Raise it, or leave them out."
+            )
+        return settings.changed(temperature=1.0)
+    return settings
+
+
+def resolve_other(other: str, settings: EvalSetSettings, given: dict[str, Any]) -> EvalSetSettings:
+    """For --against. It is measured as the first model is, but a run keeps its own quantization and prompts."""
+    names = PolicySettings.fields()
+    return settings.changed(**inherited(other, names, only(given, names)))

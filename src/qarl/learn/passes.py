@@ -1,0 +1,75 @@
+"""Forward and backward passes over a list of examples, in micro-batches, with each rank taking its share."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from qarl.distributed.ranks import Ranks
+from qarl.learn.examples import Example
+from qarl.learn.settings import UpdateSettings
+from qarl.learn.state import LearnerState
+from qarl.model.packing import micro_batches, own_share, response_logprobs
+from qarl.model.transformer import Transformer
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What one `forward_backward` did, on all ranks together."""
+
+    has_gradient: bool
+    logprobs: dict[Example, Tensor]
+    """The learner's log-probs of each example that it ran."""
+    metrics: dict[str, float | None]
+
+
+@dataclass(frozen=True)
+class Passes:
+    state: LearnerState
+    settings: UpdateSettings
+    ranks: Ranks
+
+    def forward(self, model: Transformer, batch: list[Example]) -> list[Tensor]:
+        """One micro-batch's log-probs, with gradients if they are on."""
+        return response_logprobs(model, batch, batch[0].temperature, self.settings.recompute_activations)
+
+    @torch.no_grad()
+    def score(self, model: Transformer, examples: list[Example]) -> list[Tensor]:
+        """Every example's log-probs, on every rank, with no gradient."""
+        own: dict[Example, Tensor] = {}
+        for batch in self._own_batches(examples):
+            own.update(zip(batch, self.forward(model, batch), strict=True))
+        everyones = self.gather(examples, own)
+        return [everyones[example] for example in examples]
+
+    @torch.enable_grad()
+    def backward(self, examples: list[Example], loss_of: Callable[[list[Example]], Tensor | None]) -> bool:
+        """Add the gradient of each micro-batch's loss, unless that is None. False if all were None."""
+        losses = (loss for loss in map(loss_of, self._own_batches(examples)) if loss is not None)
+        has_gradient = False
+        while True:
+            loss = next(losses, None)
+            # A backward sums gradients across ranks, so all take part for as long as any has one to run.
+            if not self.ranks.any(loss is not None):
+                return has_gradient
+            has_gradient = True
+            if loss is None:
+                self.state.masters.idle()
+            else:
+                loss.backward()
+
+    def gather(self, examples: list[Example], own: dict[Example, Tensor]) -> dict[Example, Tensor]:
+        """Every rank's results, from each rank's own."""
+        # Clone first: pickling a view would send the whole micro-batch's storage to every rank.
+        by_index = [(index, own[each].detach().clone()) for index, each in enumerate(examples) if each in own]
+        return {examples[index]: value for index, value in self.ranks.join(by_index)}
+
+    def _own_batches(self, examples: list[Example]) -> Iterator[list[Example]]:
+        """This rank's micro-batches. Each has a single temperature."""
+        by_temperature: dict[float, list[int]] = {}
+        for index in own_share(examples, range(len(examples)), self.ranks):
+            by_temperature.setdefault(examples[index].temperature, []).append(index)
+        for indices in by_temperature.values():
+            for batch in micro_batches(examples, indices, self.settings.micro_batch_tokens):
+                yield [examples[index] for index in batch]

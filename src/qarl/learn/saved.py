@@ -1,0 +1,117 @@
+"""A saved learner: a model folder that also holds a record of its settings and one checkpoint, as a run does."""
+
+import logging
+import os
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from pydantic_core import to_jsonable_python
+
+from qarl.errors import QarlError
+from qarl.learn.objectives import OBJECTIVES
+from qarl.learn.settings import LearnerSettings
+from qarl.learn.state import LearnerState
+from qarl.model.folder import ModelFolder, local_path
+from qarl.model.saving import save_model
+from qarl.run import files
+from qarl.run.checkpoints import Checkpoints
+from qarl.run.identity import RECORD, Identity, stored_settings
+from qarl.run.origin import describe_origin, first_model
+from qarl.settings import user_path
+from qarl.user_code import UNREPEATABLE, function_name
+
+logger = logging.getLogger(__name__)
+
+_REMEDY = "Free some space, or name another folder."
+# A checkpoint fits only a learner with the same values of these.
+_SHAPING = ("optimizer", "lora_rank")
+
+
+@dataclass(frozen=True)
+class Start:
+    """Where a learner begins."""
+
+    folder: ModelFolder
+    checkpoints: Path | None = None
+    """If set, the newest of these replaces what is trained."""
+
+
+def find_start(model: str | os.PathLike[str], settings: LearnerSettings) -> Start:
+    path = user_path(model)
+    stored = stored_settings(path)
+    if not stored or not Checkpoints(path / "checkpoints").paths():
+        return Start(ModelFolder(os.fspath(model)))
+    values = settings.values()
+    if changed := [name for name in _SHAPING if stored[name] != values[name]]:
+        logger.warning("%s was trained with another %s, so its optimizer's state is not used.", path, changed[0])
+        return Start(ModelFolder(path))
+
+    # Adapters are added to the first model, and a KL penalty measures the distance from it.
+    needs_first_weights = bool(settings.update.lora_rank or (stored["kl_coef"] and settings.objective.kl_coef))
+    has_model = (path / "config.json").exists() or (path / "model").is_dir()
+    if has_model and not needs_first_weights:
+        return Start(ModelFolder(path), path / "checkpoints")
+    return Start(first_model(Identity.read(path), needs_first_weights), path / "checkpoints")
+
+
+def without_stored_code(settings: LearnerSettings) -> LearnerSettings:
+    """A file that a folder names is never run unasked, so keep only its function's name."""
+    objective = settings.objective.objective
+    if objective in OBJECTIVES:
+        return settings
+    return settings.changed(objective=UNREPEATABLE + function_name(objective))
+
+
+def restore(start: Start, state: LearnerState) -> int:
+    """Load the start's checkpoint, if it has one. Gives the steps that the learning rate's schedule has taken."""
+    if start.checkpoints is None:
+        return 0
+    steps, values = Checkpoints(start.checkpoints, state.ranks).read_newest(state.tensors())
+    state.version = values.get("version", 0)
+    state.requantize()
+    return steps
+
+
+def save(folder: str | os.PathLike[str], state: LearnerState, settings: LearnerSettings, steps: int) -> Path:
+    """The folder is replaced in one move, so it never holds parts of two saves."""
+    path, ranks = user_path(folder).resolve(), state.ranks
+    needs_first_weights = bool(settings.update.lora_rank or settings.objective.kl_coef)
+    with files.writing(path, _REMEDY):
+        ranks.on_first(lambda: _refuse_to_replace(path, state.folder if needs_first_weights else None))
+        model, fingerprints = describe_origin(state.folder, needs_first_weights)
+        identity = Identity(to_jsonable_python({"model": model, **settings.to_store()}), fingerprints)
+        with ranks.entered_on_first(files.new_folder(path)) as draft:
+            save_model(draft, state.folder, state.masters.value, torch.float32, ranks)
+            Checkpoints(draft / "checkpoints", ranks).save(steps, state.tensors(), {"version": state.version}, None)
+            ranks.on_first(lambda: identity.write_record(draft))
+            ranks.on_first(lambda: _keep_other_files(path, draft))
+    return path
+
+
+def _refuse_to_replace(path: Path, needed: ModelFolder | None) -> None:
+    files.recover(path)
+    if not path.exists():
+        return
+    if not path.is_dir():
+        raise QarlError(f"{path} is a file. Name a new or empty folder.")
+    if path == Path.cwd().resolve() or path in Path.cwd().resolve().parents:
+        raise QarlError(f"{path} is the working folder or holds it, and saving replaces a folder. Name a new one.")
+    is_saved_learner = (path / RECORD).is_file() and not Identity.read(path).is_run
+    if any(path.iterdir()) and not is_saved_learner:
+        raise QarlError(f"{path} holds other files than a saved learner's. Name a new or empty folder.")
+    if needed and (source := local_path(needed.name)) and source.resolve().is_relative_to(path):
+        raise QarlError(f"{path} holds the model that this learner began with, and still needs. Name another folder.")
+
+
+def _keep_other_files(old: Path, new: Path) -> None:
+    """Copy what the user has added to an earlier save."""
+    for entry in old.iterdir() if old.exists() else []:
+        is_weights = entry.match("model*.safetensors") or entry.name == "model.safetensors.index.json"
+        if is_weights or (new / entry.name).exists():
+            continue
+        if entry.is_dir() and not entry.is_symlink():
+            shutil.copytree(entry, new / entry.name, symlinks=True)
+        else:
+            shutil.copy2(entry, new / entry.name, follow_symlinks=False)

@@ -1,0 +1,92 @@
+"""What a learner holds: the fp32 masters, the optimizer's state, and the quantized weights made from the masters."""
+
+import math
+
+from torch import Tensor
+
+from qarl.distributed.ranks import Ranks
+from qarl.kernels.select import select_kernels
+from qarl.learn.optimizer import Optimizer
+from qarl.learn.settings import LearnerSettings
+from qarl.model.folder import ModelFolder
+from qarl.model.masters import Adapters, Masters
+from qarl.model.plan import bf16_plan, make_plan
+from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
+
+
+class LearnerState:
+    def __init__(self, folder: ModelFolder, settings: LearnerSettings, ranks: Ranks) -> None:
+        self.folder = folder
+        self.ranks = ranks
+        self.version = 0
+        """The number of updates that have been applied."""
+
+        update = settings.update
+        self._sampler_plan = make_plan(folder.config, settings.quant)
+        self._learner_plan = self._sampler_plan if update.learner == "aligned" else bf16_plan(folder.config)
+        self._kernels = kernels = select_kernels(settings.hardware.device, self._sampler_plan.values())
+        self._models: tuple[Transformer, Transformer] | None = None
+
+        self.masters: Masters | Adapters
+        if update.lora_rank:
+            self.masters = Adapters(folder, kernels, update.lora_rank, update.seed, ranks)
+        else:
+            self.masters = Masters(folder, kernels, ranks)
+        self.optimizer = Optimizer(
+            self.masters.parameters, self.masters.matrices, settings.optimizer, kernels.gradients.dtype, ranks
+        )
+        self.reference: Transformer | None = None
+        """The starting model, for a KL penalty."""
+        if settings.objective.kl_coef:
+            self.reference = Transformer(Weights.quantize(folder.config, self._learner_plan, kernels, folder))
+        self.requantize()
+
+    def learner_model(self) -> Transformer:
+        return (self._models or self.requantize())[0]
+
+    def sampler_model(self) -> Transformer:
+        return (self._models or self.requantize())[1]
+
+    def update(self, lr: float) -> float:
+        """Apply the gradient, and give its norm. If that is not finite, nothing has changed."""
+        # Count it first, so that masters whose update fails half-way are not taken for the last version's.
+        self.version += 1
+        norm = self.optimizer.step(lr)
+        if math.isfinite(norm):
+            self.requantize()
+        else:
+            self.version -= 1
+        return norm
+
+    def requantize(self) -> tuple[Transformer, Transformer]:
+        """Make the learner's and the sampler's weights from the masters. Call it whenever those have changed."""
+        # Drop the old weights first, so that both are never in memory. If this is interrupted, the next use repeats it.
+        self._models = None
+        config = self.folder.config
+        weights = Weights.quantize(config, self._learner_plan, self._kernels, self.masters, self.version, self.ranks)
+        learner = Transformer(weights, self.masters)
+        # An aligned learner and its sampler share one `Weights`: the same codes, not a copy of them.
+        if self._sampler_plan != self._learner_plan:
+            weights = Weights.quantize(
+                config, self._sampler_plan, self._kernels, self.masters, self.version, self.ranks
+            )
+        self._models = learner, Transformer(weights)
+        return self._models
+
+    def tensors(self) -> dict[str, Tensor]:
+        """What a checkpoint holds, as live tensors. After copying a checkpoint into them, call `requantize`."""
+        as_whole = self.masters.store.as_whole
+        tensors: dict[str, Tensor] = {}
+        for name, parameter in self.masters.parameters.items():
+            tensors[f"masters.{name}"] = as_whole(name, parameter)
+        for name, value in self.optimizer.state_tensors().items():
+            owner = name.rpartition(".")[0]
+            # A counter is the same on every rank. The other state is sharded as its parameter is.
+            tensors[f"optimizer.{name}"] = as_whole(owner, value) if value.ndim else value
+        return tensors
+
+    def local_tensors(self) -> list[Tensor]:
+        """This rank's part of `tensors`."""
+        parameters = [parameter.detach() for parameter in self.masters.parameters.values()]
+        return parameters + list(self.optimizer.state_tensors().values())
