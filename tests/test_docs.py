@@ -102,7 +102,7 @@ def stand_ins(tiny_model, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Settings, "parse", classmethod(cut_short))
     monkeypatch.setattr(data, "read_rows", few_rows)
-    monkeypatch.setattr("qarl.model.folder._download", download)
+    monkeypatch.setattr("qarl.model.hub.download", download)
     monkeypatch.setenv("WANDB_MODE", "disabled")
     monkeypatch.chdir(tmp_path)
     shutil.copytree(ROOT / "examples", "examples")

@@ -35,7 +35,7 @@ def write_adapter(out: Path, source: CheckpointModel, base: str, rank: int) -> N
         config |= {"rank_pattern": doubled, "alpha_pattern": doubled}
     write_tensors(out / "adapter_model.safetensors", tensors)
     (out / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
-    source.tokenizer.save_pretrained(out)
+    source.save_tokenizer(out)
 
 
 def _dense(config: ModelConfig) -> list[str]:

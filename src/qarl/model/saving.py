@@ -1,6 +1,5 @@
 """Writing a model folder that transformers loads."""
 
-import json
 import math
 import shutil
 from collections import defaultdict
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.model.config import ModelConfig
+from qarl.model.files import write_json
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import ALL, pieces
 
@@ -32,11 +32,13 @@ def save_model(
         return ranks.gather_rows(value(name), shapes[name][0])
 
     if ranks.rank:
+        # The first rank writes. The others only send it their rows.
         for name in shapes:
             whole(name)
         return
-    own_bytes = sum(map(math.prod, shapes.values())) * dtype.itemsize // ranks.size
     # One of several ranks has room for no more than it holds already.
+    num_weights = sum(math.prod(shape) for shape in shapes.values())
+    own_bytes = num_weights * dtype.itemsize // ranks.size
     shard_bytes = min(SHARD_BYTES, max(own_bytes, _LEAST_SHARD_BYTES))
     tensors = stored_tensors(source.config, lambda name: whole(name).to("cpu", dtype))
     write_folder(out, source, tensors, {"dtype": str(dtype).removeprefix("torch.")}, shard_bytes)
@@ -74,48 +76,58 @@ def write_folder(
     out: Path,
     source: ModelFolder,
     tensors: Iterable[tuple[str, Tensor]],
-    config: dict[str, Any],
+    config_changes: dict[str, Any],
     shard_bytes: int | None = None,
 ) -> None:
+    """Write the tensors, with the source's config and tokenizer."""
     out.mkdir(parents=True, exist_ok=True)
-    _write_shards(out, _sharded(tensors, shard_bytes or SHARD_BYTES))
-    kept = {key: value for key, value in source.raw_config.items() if key not in ("torch_dtype", "auto_map")}
-    (out / "config.json").write_text(json.dumps(kept | config, indent=2) + "\n")
-    if (generation := source.path / "generation_config.json").exists():
-        shutil.copyfile(generation, out / generation.name)
-    source.tokenizer.save_pretrained(out)
+    _write_shards(out, _split_into_shards(tensors, shard_bytes or SHARD_BYTES))
+
+    config = source.raw_config | config_changes
+    config.pop("torch_dtype", None)  # The older name of dtype, which would contradict it.
+    config.pop("auto_map", None)  # It names code, which is not copied.
+    write_json(out / "config.json", config)
+    generation_config = source.path / "generation_config.json"
+    if generation_config.exists():
+        shutil.copyfile(generation_config, out / generation_config.name)
+    source.save_tokenizer(out)
 
 
 def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
-    """With the permissions of any new file. safetensors' own would keep out a server that runs as another user."""
+    """The file gets the usual permissions. safetensors' own would keep out a server that runs as another user."""
     path.touch()
     mode = path.stat().st_mode
     save_file(tensors, path, {"format": "pt"})
     path.chmod(mode)
 
 
-def _write_shards(out: Path, parts: Iterable[dict[str, Tensor]]) -> None:
-    shards: list[list[str]] = []
-    total = 0
-    for shard in parts:
-        write_tensors(out / f"shard-{len(shards)}", shard)
-        shards.append(list(shard))
-        total += sum(tensor.nbytes for tensor in shard.values())
-    places: dict[str, str] = {}
-    for index, names in enumerate(shards):
-        file = "model.safetensors" if len(shards) == 1 else f"model-{index + 1:05}-of-{len(shards):05}.safetensors"
+def _write_shards(out: Path, shards: Iterable[dict[str, Tensor]]) -> None:
+    # A shard's final name holds the number of shards, which is known only after the last.
+    names_by_shard: list[list[str]] = []
+    total_size = 0
+    for index, shard in enumerate(shards):
+        write_tensors(out / f"shard-{index}", shard)
+        names_by_shard.append(list(shard))
+        total_size += sum(tensor.nbytes for tensor in shard.values())
+
+    num_shards = len(names_by_shard)
+    if num_shards == 1:
+        (out / "shard-0").rename(out / "model.safetensors")
+        return
+    weight_map: dict[str, str] = {}
+    for index, names in enumerate(names_by_shard):
+        file = f"model-{index + 1:05}-of-{num_shards:05}.safetensors"
         (out / f"shard-{index}").rename(out / file)
-        places |= dict.fromkeys(names, file)
-    if len(shards) > 1:
-        listing = {"metadata": {"total_size": total}, "weight_map": places}
-        (out / "model.safetensors.index.json").write_text(json.dumps(listing, indent=2) + "\n")
+        weight_map |= dict.fromkeys(names, file)
+    listing = {"metadata": {"total_size": total_size}, "weight_map": weight_map}
+    write_json(out / "model.safetensors.index.json", listing)
 
 
-def _sharded(tensors: Iterable[tuple[str, Tensor]], most_bytes: int) -> Iterator[dict[str, Tensor]]:
+def _split_into_shards(tensors: Iterable[tuple[str, Tensor]], max_bytes: int) -> Iterator[dict[str, Tensor]]:
     shard: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        if shard and size + tensor.nbytes > most_bytes:
+        if shard and size + tensor.nbytes > max_bytes:
             yield shard
             shard.clear()
             size = 0
