@@ -6,6 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from learn.bench import ADVANTAGES, LENGTHS, NO_BAND, Bench, assert_same_gradient, logprobs
+from tiny import random_ids
 
 from qarl import group_advantages
 from qarl.learn.objectives import OBJECTIVES
@@ -189,3 +190,14 @@ def test_a_step_learns_where_the_caller_has_turned_gradients_off(bench):
     step = bench()
     with torch.no_grad():
         assert step.update(step.rollouts())["grad_norm"] > 0
+
+
+@pytest.mark.parametrize(
+    ("band", "lr", "least", "most"), [("fixed", 1e-5, 0.3, 1), ("auto", 1e-5, 0, 0.15), ("auto", 3e-2, 0.3, 1)]
+)
+def test_the_auto_band_passes_rounding_noise_and_stops_a_policy_that_moved(bench, band, lr, least, most):
+    step = bench(tbpo_band=band, lr=lr, updates_per_step=4)
+    rollouts = step.learner.policy.generate([random_ids(4, seed) for seed in range(16)], 4, 8)
+    metrics = step.update(rollouts, [1.0, -1] * 32)
+    assert metrics["weights/flipped"] > 0
+    assert least <= metrics["band/dropped_later"] <= most

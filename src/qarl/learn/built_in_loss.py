@@ -8,6 +8,7 @@ from torch import Tensor
 
 from qarl.learn.examples import Example, loss_arguments, padded
 from qarl.learn.losses import Losses, Responses, compute_losses, learns_from
+from qarl.learn.noise import measure_noise
 from qarl.learn.objectives import Objective
 from qarl.learn.passes import Outcome, Passes
 
@@ -28,12 +29,16 @@ class BuiltInLoss:
         max_new_tokens = max((example.max_new_tokens for example in examples), default=0)
         normalizer = self.objective.normalizer(lengths, max_new_tokens)
         trained = [example for example in examples if self.needs(example)]
+        noise_kl = 0.0
+        if self.objective.band.allows_noise:
+            # On the weights that sampled, every ratio is exactly 1, so only later updates need this.
+            noise_kl = measure_noise(passes, [example for example in trained if example.old_logprobs is not None])
         logprobs: dict[Example, Tensor] = {}
         values: dict[Example, Tensor] = {}
         outside_band: dict[Example, Tensor] = {}
 
         def loss_of(batch: list[Example]) -> Tensor | None:
-            losses = self._losses(passes, batch, logprobs)
+            losses = self._losses(passes, batch, noise_kl, logprobs)
             values.update(zip(batch, losses.loss.detach(), strict=True))
             outside_band.update(zip(batch, losses.outside_band, strict=True))
             # A NaN ratio lies outside every band. Run its backward anyway, so that the update is skipped and counted.
@@ -43,7 +48,7 @@ class BuiltInLoss:
                 return None
             if _num_tokens(useful) < RERUN_BELOW * _num_tokens(batch):
                 del losses  # Free its activations before the second forward.
-                losses = self._losses(passes, useful, logprobs)
+                losses = self._losses(passes, useful, noise_kl, logprobs)
             return losses.loss.sum() / normalizer
 
         has_gradient = passes.backward(trained, loss_of)
@@ -55,7 +60,7 @@ class BuiltInLoss:
         }
         return Outcome(has_gradient, passes.gather(trained, logprobs), metrics)
 
-    def _losses(self, passes: Passes, batch: list[Example], seen: dict[Example, Tensor]) -> Losses:
+    def _losses(self, passes: Passes, batch: list[Example], noise_kl: float, seen: dict[Example, Tensor]) -> Losses:
         """One micro-batch's losses. Its log-probs are added to `seen`."""
         reference = None
         if passes.state.reference is not None:
@@ -64,7 +69,7 @@ class BuiltInLoss:
         logprobs = passes.forward(passes.state.learner_model(), batch)
         for example, values in zip(batch, logprobs, strict=True):
             seen[example] = values.detach()
-        return compute_losses(self.objective, Responses(*loss_arguments(batch, logprobs), reference))
+        return compute_losses(self.objective, Responses(*loss_arguments(batch, logprobs), reference, noise_kl))
 
 
 def _num_tokens(examples: list[Example]) -> int:

@@ -12,6 +12,8 @@ from qarl.learn.objectives import CAP, DELTA_HIGH, DELTA_LOW, EPS_HIGH, Band, Co
 
 MAX_LOG_RATIO = 20.0
 """An open side of a band ends here, as in verl, so that a gradient and its square stay finite in fp32."""
+NOISE_DEVIATIONS = 3.0
+"""How many standard deviations of rounding noise a band allows for."""
 MAX_LOGPROB = 1e30
 """Stands in for an infinite log-prob, so that differences and sums stay finite."""
 
@@ -31,6 +33,8 @@ class Responses:
     mask: Tensor
     reference_logprobs: Tensor | None = None
     """The starting model. Only the KL penalty needs it."""
+    noise_kl: float = 0.0
+    """The KL per token that rounding alone puts between two versions of the weights."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +74,7 @@ def compute_losses(objective: Objective, responses: Responses) -> Losses:
         # Each token takes its response's value but keeps its own gradient, so its weight acts on it alone.
         mean_log_ratio = log_ratio.detach().sum(-1, keepdim=True) / lengths
         log_ratio = mean_log_ratio + (log_ratio - log_ratio.detach())
-    bounded = _clamp_to_band(objective.band, log_ratio, advantages)
+    bounded = _clamp_to_band(objective.band, log_ratio, advantages, responses.noise_kl, lengths)
 
     if objective.ratio_as_weight:
         ratio = bounded.exp().detach() * logprobs
@@ -155,9 +159,11 @@ def kl_estimate(log_ratio: Tensor) -> Tensor:
     return log_ratio.expm1() - log_ratio
 
 
-def _clamp_to_band(band: Band, log_ratio: Tensor, advantages: Tensor) -> Tensor:
-    if_negative = log_ratio.clamp(_log(band.low), _log(band.negative_high))
-    if_positive = log_ratio.clamp(max=_log(band.high))
+def _clamp_to_band(band: Band, log_ratio: Tensor, advantages: Tensor, noise_kl: float, lengths: Tensor) -> Tensor:
+    # Noise with a KL of k lowers the mean log-ratio of T tokens by k, and spreads it by sqrt(2k / T).
+    spread = NOISE_DEVIATIONS * (2 * noise_kl / lengths.to(log_ratio)).sqrt()
+    if_negative = log_ratio.clamp(_log(band.low) - noise_kl - spread, _log(band.negative_high) + spread)
+    if_positive = log_ratio.clamp(max=_log(band.high) + spread)
     return torch.where(advantages < 0, if_negative, if_positive)
 
 

@@ -33,6 +33,8 @@ class Band:
     low: float
     high: float
     negative_high: float = math.inf
+    allows_noise: bool = False
+    """Whether each side is widened by as much as rounding alone moves a response's ratio."""
 
 
 @dataclass(frozen=True)
@@ -78,8 +80,9 @@ def tbpo(
     delta_high: float = DELTA_HIGH,
     cap: float = CAP,
     beyond_cap: str = "clamp",
+    allows_noise: bool = False,
 ) -> Objective:
-    band = Band(low=1 - delta_low, high=1 + eps_high, negative_high=1 + delta_high)
+    band = Band(low=1 - delta_low, high=1 + eps_high, negative_high=1 + delta_high, allows_noise=allows_noise)
     correction = Correction("mean", low=1 / cap, high=cap, drop=beyond_cap == "drop")
     return Objective(band, sequence_ratio=True, correction=correction)
 
@@ -110,6 +113,8 @@ class ObjectiveSettings(Settings):
     )
     correction: Literal["none", "tis", "mis", "seq-tis", "seq-mis"] = "none"
     """How a baseline corrects for a sampler that differs from the learner. TBPO has its own weight."""
+    tbpo_band: Literal["fixed", "auto"] = "fixed"
+    """With auto, TBPO's band is widened by the rounding noise that is measured. With fixed, it is the three bounds."""
     tbpo_eps_high: float = Field(EPS_HIGH, ge=0, allow_inf_nan=True)
     """How far above 1 the ratio of a response with positive advantage may rise; inf turns this side off."""
     tbpo_delta_low: float = Field(DELTA_LOW, ge=0, allow_inf_nan=True)
@@ -159,4 +164,5 @@ def make_tbpo(settings: ObjectiveSettings) -> Objective:
         settings.tbpo_delta_high,
         settings.tbpo_cap,
         settings.tbpo_beyond_cap,
+        allows_noise=settings.tbpo_band == "auto",
     )

@@ -22,6 +22,12 @@ FORMAT = 1
 RECORD = "qarl.json"
 CONFIG = "config.toml"
 
+FIRST_NUMERICS: dict[str, Any] = {"tbpo_band": "fixed"}
+"""Settings that change what is computed, with the values that a run made before they existed has.
+
+A resumed run keeps its own value of any of these that the command leaves out.
+"""
+
 
 @dataclass(frozen=True)
 class Identity:
@@ -36,7 +42,7 @@ class Identity:
         try:
             record = json.loads((folder / RECORD).read_bytes())
             if record["format"] <= FORMAT:
-                return cls(dict(record["settings"]), dict(record["fingerprints"]), record["id"])
+                return cls(FIRST_NUMERICS | dict(record["settings"]), dict(record["fingerprints"]), record["id"])
         except (ValueError, KeyError, TypeError):
             raise QarlError(f"{folder / RECORD} is damaged. Put back a copy, or choose a new --out.") from None
         raise QarlError(

@@ -9,7 +9,9 @@ from qarl.data.readers.text import decode_text
 from qarl.errors import QarlError
 from qarl.learn.objectives import OBJECTIVES
 from qarl.rewards.settings import GRADERS
-from qarl.settings import user_path
+from qarl.run.identity import FIRST_NUMERICS, stored_settings
+from qarl.run.settings import RunSettings
+from qarl.settings import only, user_path
 from qarl.training.settings import ADVANTAGE_NAMES, TrainSettings
 
 BUNDLED = Path(__file__).parent.parent / "recipes"
@@ -21,7 +23,7 @@ _BUILT_IN = ("arithmetic", *GRADERS, *OBJECTIVES, *ADVANTAGE_NAMES)
 
 
 def resolve(recipe: str | Path | None, given: dict[str, Any]) -> TrainSettings:
-    """The recipe's settings, overridden by those given."""
+    """The recipe's settings, overridden by those given. Numerics that both leave out are those of the run in `out`."""
     values = {} if recipe is None else _read(recipe)
     given = dict(given)
     for name in _LENGTHS:
@@ -33,7 +35,9 @@ def resolve(recipe: str | Path | None, given: dict[str, Any]) -> TrainSettings:
         values.pop("epochs", None)
     if "reward" in given:
         values.pop("reward_weights", None)
-    return TrainSettings.parse(values | given)
+    values |= given
+    out = RunSettings.parse(only(values, ["out"])).out
+    return TrainSettings.parse(only(stored_settings(user_path(out)), FIRST_NUMERICS) | values)
 
 
 def bundled_names() -> list[str]:
