@@ -8,8 +8,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from qarl.rewards.choices import grade_choice
 from qarl.rewards.grade import grade
-from qarl.rewards.graders import grade_choice, grade_math
+from qarl.rewards.graders import grade_math
 
 RIGHT = [
     ("12 + 7 = 19", "19"),
@@ -52,7 +53,7 @@ RIGHT = [
     ("It is 25%.", "25"),
     ("\\boxed{25\\%}", "0.25"),
     ("\\boxed{12}", "12 (cm)"),
-    ("\\boxed{12 \\text{ cm}^2}", "12 cm"),
+    ("\\boxed{12 \\text{ cm}^2}", "12 cm^2"),
     ("\\boxed{\\sqrt{12}}", "2\\sqrt{3} (cm)"),
     ("\\boxed{90}", "90^\\circ"),
     ("\\boxed{32348}", "\\$32,\\!348"),

@@ -81,7 +81,8 @@ def test_a_verl_reward_gets_the_row_as_verl_gives_it():
     row = {"data_source": "sums", "reward_model": {"ground_truth": {"target": "19"}}, "extra_info": {"index": 4}}
 
     def compute_score(data_source, solution_str, ground_truth, extra_info=None):
-        assert (data_source, ground_truth, extra_info) == ("sums", {"target": "19"}, {"index": 4})
+        assert (data_source, ground_truth) == ("sums", {"target": "19"})
+        assert extra_info == {"index": 4, "num_turns": 2, "rollout_reward_scores": {}}
         return {"score": len(solution_str), "acc": solution_str == "19", "pred": solution_str}
 
     result = score(compute_score, "19", "7", problem=Problem("Q", "19", row))

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from qarl.rewards.graders import Comparison, load_comparer
+from qarl.rewards.formulas import Comparison, load_comparer
 from qarl.rewards.workers import Workers, default_size
 
 

@@ -4,7 +4,8 @@ import functools
 import os
 import threading
 
-from qarl.rewards.graders import GRADE_SECONDS, Comparison, grade_math, load_comparer
+from qarl.rewards.formulas import GRADE_SECONDS, Comparison, load_comparer
+from qarl.rewards.graders import grade_math
 from qarl.rewards.workers import Workers, default_size
 
 _LOCK = threading.Lock()
@@ -22,5 +23,5 @@ def grade(response: str, answer: str | float) -> bool:
 
 @functools.cache
 def _workers(pid: int) -> Workers:
-    """Keyed by process, since a forked child must not share its parent's pipes."""
+    """One pool for each process id, since a forked child must not share its parent's pipes."""
     return Workers(load_comparer, default_size())

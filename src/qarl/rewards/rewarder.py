@@ -2,70 +2,92 @@
 
 import logging
 import math
+import os
 import statistics
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
-from qarl.errors import QarlError, StepFailed
+from qarl.errors import QarlError
 from qarl.records import Problem, Rollout
-from qarl.rewards.graders import GRADE_SECONDS
-from qarl.rewards.scorers import ChoiceScorer, Later, MathScorer, Outcome, Scorer, UserScorer
+from qarl.rewards.formulas import GRADE_SECONDS
+from qarl.rewards.outcomes import MAX_REWARD, Batch, Failure, Outcome, Response, Score
+from qarl.rewards.scorers import ChoiceScorer, MathScorer, PendingOutcome, Scorer
 from qarl.rewards.settings import RewardSettings
-from qarl.rewards.user_rewards import Score
-from qarl.rewards.workers import Failure, default_size
-from qarl.user_code import function_name
+from qarl.rewards.user_rewards import Convention, column_names
+from qarl.rewards.user_scorer import UserScorer
+from qarl.rewards.watch import RewardWatch
+from qarl.rewards.workers import default_size
+from qarl.user_code import UserFunction, function_name
 
 logger = logging.getLogger(__name__)
 
-_OWN_METRICS = ("mean", "failures", "timeouts", "none", "no_answer", "overlong")
-_USER_SECONDS = 30.0
+_RESERVED_NAMES = ("mean", "failures", "timeouts", "none", "no_answer", "overlong")
+"""`reward/NAME` is one of qarl's own metrics for each of these."""
+
+OutcomeTable = dict[str, list[Outcome]]
+"""For each reward, by name, its outcome for each response."""
 
 
 @dataclass(frozen=True)
 class Rewards:
+    """Each list has an item for each response."""
+
     total: list[float]
     """What training uses. NaN where no reward applied, or a user's reward failed."""
     penalties: list[float]
     """What the length penalty took from each total."""
     correct: list[bool]
-    """Whether the first built-in grader, or else the first reward, gave 1 or more."""
+    """Whether the first built-in grader, or else verl's `acc`, or else the first reward, gave 1 or more."""
+    has_accuracy: bool
+    """False with no built-in grader and no `acc`. The share of `correct` should then not be called accuracy."""
+    scores: dict[str, list[float | None]]
+    """Each reward's own score, before weighting. None where it failed or did not apply."""
+    extras: list[dict[str, Any]]
+    """The columns of TRL's `log_extra` and the other keys of verl's dict, as JSON data."""
     metrics: dict[str, float | None]
 
 
 @dataclass(frozen=True)
 class Pending:
-    outcomes: list[Later]
+    """A submitted batch, whose outcomes may still be being computed."""
+
+    outcomes: Mapping[str, Sequence[PendingOutcome]]
     penalties: list[float]
 
     def settled(self) -> "Pending":
         """Wait for the outcomes. The result can be sent to another rank."""
-        # Unlike a lambda, a list's `copy` is a `Later` that can be pickled.
-        return Pending([later().copy for later in self.outcomes], self.penalties)
+        return Pending({name: _wait(outcomes) for name, outcomes in self.outcomes.items()}, self.penalties)
 
 
 class Rewarder:
     """Owns the rewards' workers. Use it in a `with` block."""
 
     def __init__(self, settings: RewardSettings) -> None:
+        self.interrupted: Callable[[], bool] = lambda: False
+        """Whether the run has been asked to stop. A user's reward that hangs is then not waited for."""
+        self.max_steps = 1
+        """The run's length, for TRL's `trainer_state`."""
+        self.steps_per_epoch = 1.0
+        """The steps in one pass over the training data, for TRL's `trainer_state`."""
+
         self._settings = settings
-        self._weights = settings.reward_weights or [1.0] * len(settings.reward)
-        self._names = _distinct(function_name(reward) for reward in settings.reward)
-        self._warned: set[str] = set()
-        self._scorers: list[Scorer] = []
-        size, seconds = settings.reward_workers or default_size(), settings.reward_timeout
+        names = _distinct_names(settings.reward)
+        self._weights = dict(zip(names, settings.reward_weights or [1.0] * len(names), strict=True))
+        self._scorers: dict[str, Scorer] = {}
         try:
-            for reward in settings.reward:
-                if reward == "math":
-                    self._scorers.append(MathScorer(size, seconds or GRADE_SECONDS))
-                elif reward == "choice":
-                    self._scorers.append(ChoiceScorer())
-                else:
-                    self._scorers.append(UserScorer(reward, size, seconds or _USER_SECONDS))
+            for name, reward in zip(names, settings.reward, strict=True):
+                self._scorers[name] = self._make_scorer(reward)
         except BaseException:
             self.close()
             raise
+        self._user_scorers = {name: each for name, each in self._scorers.items() if isinstance(each, UserScorer)}
+        self._watch = RewardWatch({name: self._advice(scorer) for name, scorer in self._user_scorers.items()})
+        for name in settings.reward_kwargs:
+            if not any(scorer.signature.accepts(name) for scorer in self._user_scorers.values()):
+                logger.warning("--reward-kwargs gives `%s`, but no reward has an argument of that name.", name)
 
     def __enter__(self) -> Self:
         return self
@@ -74,19 +96,24 @@ class Rewarder:
         self.close()
 
     def close(self) -> None:
-        for scorer in self._scorers:
+        for scorer in self._scorers.values():
             scorer.close()
 
     @property
     def wants_whole_batch(self) -> bool:
-        """A function with TRL's signature is called once for each batch, as it is there."""
-        return any(isinstance(scorer, UserScorer) and scorer.batched for scorer in self._scorers)
+        """A function that takes lists is called once for each batch, as it is in TRL and verl."""
+        return any(scorer.wants_whole_batch for scorer in self._scorers.values())
+
+    @property
+    def graders(self) -> list[str]:
+        """The names of the rewards that are built-in graders."""
+        return [name for name, scorer in self._scorers.items() if scorer.builtin]
 
     def check(self, problems: Sequence[Problem], max_new_tokens: int | None = None) -> None:
         """Refuse data or a length limit that does not suit the rewards. It is cheap: call it before loading a model."""
         if max_new_tokens is not None and self._settings.overlong_tokens > max_new_tokens:
             raise QarlError(f"--overlong-tokens cannot be more than --max-new-tokens, which is {max_new_tokens}.")
-        for scorer in self._scorers:
+        for scorer in self._scorers.values():
             scorer.check(problems)
 
     def submit(
@@ -97,86 +124,170 @@ class Rewarder:
         Without `max_new_tokens` there is no length penalty. `step` is the number of steps that are complete.
         """
         self.check(problems, max_new_tokens)
-        penalties = [self._penalty(len(rollout.token_ids), max_new_tokens) for rollout in rollouts]
-        return Pending([scorer.submit(list(problems), list(rollouts), step) for scorer in self._scorers], penalties)
+        responses, penalties = [], []
+        for problem, rollout in zip(problems, rollouts, strict=True):
+            token_ids = list(rollout.token_ids)
+            responses.append(Response(problem, rollout.text, rollout.raw_text, rollout.prompt_text, token_ids))
+            penalties.append(self._length_penalty(len(token_ids), max_new_tokens))
+        batch = Batch(responses, self._trainer_state(step), column_names(problems))
+        return Pending({name: scorer.submit(batch) for name, scorer in self._scorers.items()}, penalties)
 
     def collect(self, pending: Sequence[Pending]) -> Rewards:
-        """Wait for submitted batches, and join them in order."""
-        table = [[outcome for part in pending for outcome in part.outcomes[i]()] for i in range(len(self._scorers))]
-        penalties = [penalty for part in pending for penalty in part.penalties]
-        metrics: dict[str, float | None] = {}
-        columns = []
-        for name, scorer, outcomes in zip(self._names, self._scorers, table, strict=True):
-            self._report_failures(name, scorer, outcomes)
-            columns.append([_value(outcome, scorer.builtin) for outcome in outcomes])
-            metrics |= {f"reward/{name}": _mean(columns[-1])} | _extras(f"reward/{name}", outcomes)
-        rows = list(zip(*columns, strict=True))
-        total = [self._sum(row) - penalty for row, penalty in zip(rows, penalties, strict=True)]
-        judge = next((i for i, scorer in enumerate(self._scorers) if scorer.builtin), 0)
-        metrics = {"reward/mean": _mean(total)} | metrics | _counts(table)
+        """Wait for submitted batches, and join them in order. Raises `StepFailed` if they teach nothing."""
+        table: OutcomeTable = {name: [] for name in self._scorers}
+        penalties: list[float] = []
+        for part in pending:
+            penalties += part.penalties
+            for name, outcomes in part.outcomes.items():
+                table[name] += _wait(outcomes)
+        for scorer in self._user_scorers.values():
+            scorer.try_again()
+        rewards = self._combine(table, penalties)
+        self._watch.observe(table, rewards.total)
+        return rewards
+
+    def try_out(self, responses: list[Response], graders_only: bool = False) -> OutcomeTable:
+        """Score made-up responses. Nothing is logged, and they play no part in later warnings."""
+        columns = column_names(response.problem for response in responses)
+        batch = Batch(responses, self._trainer_state(0), columns, is_trial=True)
+        names = self.graders if graders_only else self._scorers
+        table = {name: _wait(self._scorers[name].submit(batch)) for name in names}
+        for scorer in self._user_scorers.values():
+            scorer.try_again()
+        return table
+
+    def weighted_sum(self, table: OutcomeTable, index: int) -> float:
+        """One response's reward. A sum that lacks a failed reward cannot be compared with others, so it is NaN."""
+        terms = []
+        for name, outcomes in table.items():
+            score = self._score(name, outcomes[index])
+            if score is not None:
+                terms.append(self._weights[name] * score)
+            elif isinstance(outcomes[index], Failure):
+                return math.nan
+        return sum(terms) if terms else math.nan
+
+    def _make_scorer(self, reward: UserFunction) -> Scorer:
+        settings = self._settings
+        if reward == "math":
+            return MathScorer(settings.reward_workers or default_size(), settings.reward_timeout or GRADE_SECONDS)
+        if reward == "choice":
+            return ChoiceScorer()
+        return UserScorer(reward, settings, lambda: self.interrupted())
+
+    def _advice(self, scorer: UserScorer) -> str:
+        """What to try when this reward gives one value to everything."""
+        advice = "`qarl data DATA --reward REWARD` shows what it pays for."
+        if scorer.signature.convention is Convention.TRL or self._settings.reward_sees_prompt:
+            return advice
+        return f"Older verl put the prompt in solution_str: if it expects that, give --reward-sees-prompt. {advice}"
+
+    def _trainer_state(self, step: int) -> dict[str, Any]:
+        return {
+            "global_step": step,
+            "max_steps": self.max_steps,
+            "epoch": step / self.steps_per_epoch,
+            "num_train_epochs": math.ceil(self.max_steps / self.steps_per_epoch),
+            "is_world_process_zero": os.environ.get("RANK", "0") == "0",
+            "is_local_process_zero": os.environ.get("LOCAL_RANK", "0") == "0",
+        }
+
+    def _length_penalty(self, length: int, max_new_tokens: int | None) -> float:
+        """DAPO's penalty, which grows from 0 to its full size over the last `overlong_tokens` tokens."""
+        ramp = self._settings.overlong_tokens
+        if not ramp or max_new_tokens is None:
+            return 0.0
+        excess = max(length - (max_new_tokens - ramp), 0)
+        return self._settings.overlong_penalty * min(excess / ramp, 1.0)
+
+    def _score(self, name: str, outcome: Outcome) -> float | None:
+        if isinstance(outcome, Failure):
+            # An answer that a built-in grader cannot compare in time is wrong.
+            return 0.0 if self._scorers[name].builtin else None
+        return None if math.isnan(outcome.value) else outcome.value
+
+    def _combine(self, table: OutcomeTable, penalties: list[float]) -> Rewards:
+        total = [self.weighted_sum(table, index) - penalty for index, penalty in enumerate(penalties)]
+        scores = {}
+        metrics = {"reward/mean": _mean(total)}
+        for name, outcomes in table.items():
+            scores[name] = [self._score(name, outcome) for outcome in outcomes]
+            metrics[f"reward/{name}"] = _mean(scores[name])
+            metrics |= _logged_metrics(name, outcomes)
+        metrics |= _counts(table)
         if self._settings.overlong_tokens:
             metrics["reward/overlong"] = _mean(0.0 - penalty for penalty in penalties)
-        return Rewards(total, penalties, [(row[judge] or 0.0) >= 1 for row in rows], metrics)
 
-    def _sum(self, values: Sequence[float | None]) -> float:
-        """A sum that lacks a failed reward is not comparable with the others of its group, so it is NaN."""
-        terms = [w * x for w, x in zip(self._weights, values, strict=True) if x is not None and not math.isnan(x)]
-        return sum(terms) if terms and None not in values else math.nan
-
-    def _penalty(self, length: int, limit: int | None) -> float:
-        width = self._settings.overlong_tokens
-        if not width or limit is None:
-            return 0.0
-        return self._settings.overlong_penalty * min(max(length - (limit - width), 0) / width, 1.0)
-
-    def _report_failures(self, name: str, scorer: Scorer, outcomes: list[Outcome]) -> None:
-        failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
-        if not failures or scorer.builtin:
-            return
-        if len(failures) == len(outcomes):
-            raise StepFailed(f"the reward {name} failed on every response:\n{failures[0].reason.rstrip()}")
-        if name not in self._warned:
-            self._warned.add(name)
-            logger.warning(
-                "the reward %s failed on %d of %d responses, which are left out. reward/failures counts them.\n%s",
-                *(name, len(failures), len(outcomes), failures[0].reason.rstrip()),
-            )
+        accuracies = scores[self.graders[0]] if self.graders else _verl_accuracies(table)
+        first_reward = next(iter(scores.values()))
+        correct = [value is not None and value >= 1 for value in accuracies or first_reward]
+        extras = [_extras(table, index) for index in range(len(total))]
+        return Rewards(total, penalties, correct, accuracies is not None, scores, extras, metrics)
 
 
-def _distinct(names: Iterable[str]) -> list[str]:
-    taken = list(_OWN_METRICS)
-    for name in names:
-        options = (name, *(f"{name}_{number}" for number in range(2, len(taken) + 2)))
-        taken.append(next(option for option in options if option not in taken))
-    return taken[len(_OWN_METRICS) :]
+def _wait(outcomes: Sequence[PendingOutcome]) -> list[Outcome]:
+    return [outcome.result() if isinstance(outcome, Future) else outcome for outcome in outcomes]
 
 
-def _value(outcome: Outcome, builtin: bool) -> float | None:
-    """None for a failure. An answer that a built-in grader cannot compare is wrong."""
-    if builtin:
-        return float(outcome is True)
-    return outcome.value if isinstance(outcome, Score) else None
+def _distinct_names(rewards: Iterable[UserFunction]) -> list[str]:
+    """Each reward's name in the metrics. A name that is taken becomes NAME_2, NAME_3 and so on."""
+    names: list[str] = []
+    for reward in rewards:
+        name = function_name(reward)
+        number = 1
+        while name in names or name in _RESERVED_NAMES:
+            number += 1
+            name = f"{function_name(reward)}_{number}"
+        names.append(name)
+    return names
 
 
 def _mean(values: Iterable[float | None]) -> float | None:
-    finite = [value for value in values if value is not None and math.isfinite(value)]
-    return statistics.fmean(finite) if finite else None
+    """The mean of the values that are numbers, and small enough to add up."""
+    numbers = [value for value in values if value is not None and abs(value) <= MAX_REWARD**2]
+    return statistics.fmean(numbers) if numbers else None
 
 
-def _extras(prefix: str, outcomes: list[Outcome]) -> dict[str, float | None]:
-    values = defaultdict(list)
+def _verl_accuracies(table: OutcomeTable) -> list[float | None] | None:
+    """The `acc` of each response, from the first reward that gives that key."""
+    for outcomes in table.values():
+        accuracies: list[float | None] = []
+        for outcome in outcomes:
+            accuracy = outcome.extras.get("acc") if isinstance(outcome, Score) else None
+            accuracies.append(accuracy if isinstance(accuracy, int | float) else None)
+        if any(accuracy is not None for accuracy in accuracies):
+            return accuracies
+    return None
+
+
+def _extras(table: OutcomeTable, index: int) -> dict[str, Any]:
+    """One response's extras. A key that an earlier reward has used becomes REWARD/KEY."""
+    extras: dict[str, Any] = {}
+    for name, outcomes in table.items():
+        outcome = outcomes[index]
+        if isinstance(outcome, Score):
+            for key, value in outcome.extras.items():
+                extras[f"{name}/{key}" if key in extras else key] = value
+    return extras
+
+
+def _logged_metrics(name: str, outcomes: list[Outcome]) -> dict[str, float | None]:
+    logged = defaultdict(list)
     for outcome in outcomes:
-        for key, value in outcome.extras.items() if isinstance(outcome, Score) else ():
-            values[f"{prefix}/{key}"].append(value)
-    return {key: _mean(column) for key, column in values.items()}
+        if isinstance(outcome, Score):
+            for key, value in outcome.metrics.items():
+                logged[key].append(value)
+    return {f"reward/{name}/{key}": _mean(values) for key, values in logged.items()}
 
 
-def _counts(table: list[list[Outcome]]) -> dict[str, float | None]:
-    tests: dict[str, Callable[[Outcome], bool]] = {
-        "failures": lambda outcome: isinstance(outcome, Failure),
-        "timeouts": lambda outcome: isinstance(outcome, Failure) and outcome.timed_out,
-        "none": lambda outcome: isinstance(outcome, Score) and math.isnan(outcome.value),
-        "no_answer": lambda outcome: outcome is None,
-    }
-    responses = list(zip(*table, strict=True))
-    return {f"reward/{name}": sum(any(map(test, row)) for row in responses) for name, test in tests.items()}
+def _counts(table: OutcomeTable) -> dict[str, int]:
+    """The number of responses on which some reward failed, ran out of time, did not apply or found no answer."""
+    counts = dict.fromkeys(("reward/failures", "reward/timeouts", "reward/none", "reward/no_answer"), 0)
+    for outcomes in zip(*table.values(), strict=True):
+        failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
+        scores = [outcome for outcome in outcomes if isinstance(outcome, Score)]
+        counts["reward/failures"] += bool(failures)
+        counts["reward/timeouts"] += any(failure.timed_out for failure in failures)
+        counts["reward/none"] += any(math.isnan(score.value) for score in scores)
+        counts["reward/no_answer"] += any(score.no_answer for score in scores)
+    return counts

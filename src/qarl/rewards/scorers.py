@@ -1,42 +1,31 @@
-"""One reward each, applied to many responses in the background."""
+"""A scorer applies one reward to many responses, in the background. These are the built-in graders' scorers."""
 
-import contextlib
-import functools
-import importlib.machinery
-import inspect
-import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
-from typing import Any
-
-import cloudpickle
 
 from qarl.errors import QarlError
-from qarl.records import Problem, Rollout
-from qarl.rewards import answers, graders, user_rewards
-from qarl.rewards.graders import Comparison
-from qarl.rewards.user_rewards import Score
-from qarl.rewards.workers import Failure, Workers
-from qarl.settings import user_path
-from qarl.user_code import UNREPEATABLE, function_name
+from qarl.records import Problem
+from qarl.rewards import thinking
+from qarl.rewards.choices import grade_choice, reference_letters
+from qarl.rewards.formulas import Comparison, load_comparer
+from qarl.rewards.graders import grade_math
+from qarl.rewards.outcomes import Batch, Failure, Outcome, Response, Score
+from qarl.rewards.workers import Workers
 
-logger = logging.getLogger(__name__)
-
-# A built-in grader gives a verdict, or None for a response with no answer.
-Outcome = Score | Failure | bool | None
-Later = Callable[[], list[Outcome]]
+PendingOutcome = Outcome | Future[Outcome]
 
 
 class Scorer:
     builtin = True
+    wants_whole_batch = False
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuse problems that this reward cannot be applied to."""
         if any(problem.answer is None for problem in problems):
             raise QarlError("the built-in graders need a reference answer. Name its column with --answer-column.")
 
-    def submit(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Later:
+    def submit(self, batch: Batch) -> list[PendingOutcome]:
+        """Start scoring, and return at once with an item for each response."""
         raise NotImplementedError
 
     def close(self) -> None:
@@ -47,129 +36,65 @@ class ChoiceScorer(Scorer):
     def check(self, problems: Sequence[Problem]) -> None:
         super().check(problems)
         for problem in problems:
-            if answers.option_letter(problem.answer or "") is None:
+            if not reference_letters(problem.answer or ""):
                 raise QarlError(
                     f"the choice grader needs answers that are letters from A to J, and one is {problem.answer!r:.60}. "
                     "Name a column of letters with --answer-column, or use another --reward."
                 )
 
-    def submit(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Later:
-        return lambda: [graders.grade_choice(r.text, p.answer or "") for p, r in zip(problems, rollouts, strict=True)]
+    def submit(self, batch: Batch) -> list[PendingOutcome]:
+        outcomes: list[PendingOutcome] = []
+        for response in batch.responses:
+            verdict = grade_choice(_text_to_grade(response), response.problem.answer or "")
+            outcomes.append(_as_score(verdict))
+        return outcomes
 
 
-class _PooledScorer(Scorer):
-    def __init__(self, load: Callable[[], Callable[..., Any]], size: int, seconds: float) -> None:
-        self._workers = Workers(load, size)
-        self._threads = ThreadPoolExecutor(size, "qarl-reward")
-        self._call = functools.partial(self._workers.call, seconds=seconds)
+class MathScorer(Scorer):
+    """Compares numbers and words at once, and formulas in worker processes."""
+
+    def __init__(self, num_workers: int, timeout: float) -> None:
+        self._timeout = timeout
+        self._workers = Workers(load_comparer, num_workers)
+        self._threads = ThreadPoolExecutor(num_workers, "qarl-reward")
+        # A worker takes seconds to import sympy, so start one while the model loads.
+        self._threads.submit(self._compare, Comparison("1", "1"))
+
+    def submit(self, batch: Batch) -> list[PendingOutcome]:
+        outcomes: list[PendingOutcome] = []
+        started: dict[Comparison, Future[Outcome]] = {}
+        for response in batch.responses:
+            verdict = grade_math(_text_to_grade(response), response.problem.answer or "")
+            if not isinstance(verdict, Comparison):
+                outcomes.append(_as_score(verdict))
+                continue
+            if verdict not in started:
+                started[verdict] = self._threads.submit(self._compare, verdict)
+            outcomes.append(started[verdict])
+        return outcomes
 
     def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-        self._workers.close()
-        self._threads.shutdown()
+        close_pool(self._threads, self._workers)
+
+    def _compare(self, comparison: Comparison) -> Outcome:
+        verdict = self._workers.call(comparison, seconds=self._timeout)
+        return verdict if isinstance(verdict, Failure) else _as_score(verdict)
 
 
-class MathScorer(_PooledScorer):
-    def __init__(self, size: int, seconds: float) -> None:
-        super().__init__(graders.load_comparer, size, seconds)
-        self._threads.submit(self._call, Comparison("1", "1"))
-
-    def submit(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Later:
-        verdicts = [graders.grade_math(r.text, p.answer or "") for p, r in zip(problems, rollouts, strict=True)]
-        pairs = dict.fromkeys(verdict for verdict in verdicts if isinstance(verdict, Comparison))
-        futures = {pair: self._threads.submit(self._call, pair) for pair in pairs}
-        return lambda: [futures[v].result() if isinstance(v, Comparison) else v for v in verdicts]
+def close_pool(threads: ThreadPoolExecutor, workers: Workers) -> None:
+    """Drop the calls that have not started, and end those that have by ending their workers."""
+    threads.shutdown(wait=False, cancel_futures=True)
+    workers.close()
+    threads.shutdown()
 
 
-class UserScorer(_PooledScorer):
-    builtin = False
-
-    def __init__(self, reward: str | Callable[..., Any], size: int, seconds: float) -> None:
-        self._name = function_name(reward)
-        if isinstance(reward, str):
-            _check_file(reward)
-        try:
-            with _portable(reward):
-                super().__init__(functools.partial(user_rewards.Caller, reward), size, seconds)
-        except Exception as error:
-            raise QarlError(
-                f"the reward {self._name} cannot be sent to a worker process ({error}). "
-                "Create such objects inside the function, or put it in a file and give FILE.py:FUNCTION."
-            ) from None
-        self._signature = self._workers.call(seconds=60)
-        if isinstance(self._signature, Failure):
-            self.close()
-            raise QarlError(f"the reward {self._name} could not be loaded. {self._signature.reason}")
-        self.batched = self._signature.batched
-        if self.batched:
-            # One worker takes the batches in order, so the function keeps its state and loads its model once.
-            self._threads = ThreadPoolExecutor(1, "qarl-reward")
-        self._warned = False
-
-    def check(self, problems: Sequence[Problem]) -> None:
-        columns = dict.fromkeys(name for problem in problems for name in user_rewards.trl_row(problem))
-        for name in self._signature.columns if problems else ():
-            if name not in columns:
-                raise QarlError(
-                    f"the reward {self._name} takes `{name}`, but the data has no such column "
-                    f"(it has: {', '.join(columns) or 'none'}). Rename the argument or the column"
-                    f"{', or give --answer-column' if name in ('answer', 'solution') else ''}."
-                )
-
-    def submit(self, problems: Sequence[Problem], rollouts: Sequence[Rollout], step: int) -> Later:
-        if self.batched:
-            return self._threads.submit(self._batch, user_rewards.trl_arguments(problems, rollouts, step)).result
-        futures: list[Future[Outcome]] = [
-            self._threads.submit(self._one, user_rewards.verl_arguments(problem, rollout))
-            for problem, rollout in zip(problems, rollouts, strict=True)
-        ]
-        return lambda: [future.result() for future in futures]
-
-    def _one(self, arguments: dict[str, Any]) -> Outcome:
-        result = self._call(arguments)
-        return result if isinstance(result, Failure) else result[0]
-
-    def _batch(self, arguments: dict[str, Any]) -> list[Outcome]:
-        count = len(arguments["completions"])
-        result = self._call(arguments) if count else []
-        if not isinstance(result, Failure):
-            return result
-        if count == 1:
-            return [result]
-        if not self._warned:
-            self._warned = True
-            logger.warning(
-                "the reward %s failed on a batch, so it is called on each response alone. %s",
-                self._name,
-                result.reason.strip().rpartition("\n")[2],
-            )
-        return [
-            self._one({key: value[i : i + 1] if isinstance(value, list) else value for key, value in arguments.items()})
-            for i in range(count)
-        ]
+def _text_to_grade(response: Response) -> str:
+    # Special tokens are kept only for the sake of tags. Otherwise <extra_id_7> could be read as the answer 7.
+    text = response.raw_text if thinking.has_tags(response.raw_text) else response.text
+    if thinking.is_opened_by(response.problem.prompt, response.prompt_text):
+        return "<think>" + text
+    return text
 
 
-def _check_file(reward: str) -> None:
-    if reward.startswith(UNREPEATABLE):
-        raise QarlError(
-            f"the reward {function_name(reward)} was given from Python. "
-            "Pass it to qarl.train again, or put it in a file and give --reward FILE.py:FUNCTION."
-        )
-    file = reward.rpartition(":")[0]
-    if file.endswith(".py") and not user_path(file).is_file():
-        raise QarlError(f"the reward file {file} does not exist. Check its path, which starts from {Path.cwd()}.")
-
-
-@contextlib.contextmanager
-def _portable(reward: Any) -> Iterator[None]:
-    """Pickle a function's code, not its name, when a worker could not import its module."""
-    module = inspect.getmodule(getattr(reward, "func", reward))
-    top = module.__name__.partition(".")[0] if module else "builtins"
-    if top in ("builtins", "__main__") or importlib.machinery.PathFinder.find_spec(top):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)
+def _as_score(verdict: bool | None) -> Score:
+    return Score(float(verdict is True), no_answer=verdict is None)

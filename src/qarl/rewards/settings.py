@@ -1,5 +1,6 @@
 """The settings of rewards."""
 
+import json
 from collections.abc import Callable
 from typing import Annotated, Any, Self
 
@@ -9,13 +10,18 @@ from qarl.settings import Incidental, OneOrMore, Settings
 from qarl.user_code import function_text, is_function_text
 
 GRADERS = ("math", "choice")
+_MAX_WEIGHT = 1e30
 
 
 class RewardSettings(Settings):
     reward: OneOrMore[str | Callable[..., Any]] = Field(["math"], min_length=1)
-    """`math`, `choice`, or FILE.py:FUNCTION with TRL's or verl's signature. Several are summed."""
+    """`math`, `choice`, FILE.py:FUNCTION or MODULE:FUNCTION, with TRL's or verl's signature. Several are summed."""
     reward_weights: OneOrMore[float] = Field([])
     """One weight for each reward. Without them, each has weight 1."""
+    reward_kwargs: dict[str, Any] = Field({})
+    """Further arguments for your reward functions, as a JSON object. It is verl's `reward_kwargs`."""
+    reward_sees_prompt: bool = False
+    """Start `solution_str` with the prompt and its chat template, as older verl did."""
     reward_timeout: Annotated[float | None, Incidental] = Field(None, gt=0, le=86400)
     """Seconds that one call of a reward may take. Without it, 5 for the math grader and 30 for your own."""
     reward_workers: Annotated[int | None, Incidental] = Field(None, ge=1, le=256)
@@ -38,6 +44,22 @@ class RewardSettings(Settings):
             if isinstance(reward, str) and reward not in GRADERS and not is_function_text(reward):
                 raise ValueError("a reward is math, choice or FILE.py:FUNCTION")
         return rewards
+
+    @field_validator("reward_weights")
+    @classmethod
+    def _reward_weights_cannot_overflow(cls, weights: list[float]) -> list[float]:
+        if any(abs(weight) > _MAX_WEIGHT for weight in weights):
+            raise ValueError(f"a weight must be within ±{_MAX_WEIGHT:g}")
+        return weights
+
+    @field_validator("reward_kwargs", mode="before")
+    @classmethod
+    def _reward_kwargs_are_json(cls, kwargs: Any) -> Any:
+        """A run records them as JSON, so values from Python must survive that too."""
+        try:
+            return json.loads(kwargs if isinstance(kwargs, str) else json.dumps(kwargs))
+        except (TypeError, ValueError):
+            raise ValueError('give a JSON object, such as {"scale": 2}') from None
 
     @model_validator(mode="after")
     def _reward_weights_match(self) -> Self:

@@ -5,14 +5,15 @@ Unlike multiprocessing's spawn, loky does not run the caller's script again.
 """
 
 import contextlib
+import multiprocessing
 import os
 import queue
 import signal
 import subprocess
 import threading
+import time
 import traceback
 from collections.abc import Callable
-from dataclasses import dataclass
 from multiprocessing import Pipe, resource_tracker, util
 from multiprocessing.connection import Connection
 from typing import Any
@@ -23,22 +24,17 @@ from loky.backend.process import LokyProcess
 
 from qarl.errors import QarlError
 from qarl.kernels.cores import usable_cores
+from qarl.rewards.outcomes import Failure
 
 _STOP_SIGNALS = {signal.SIGINT, signal.SIGTERM}
-_LAUNCH = threading.Lock()
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Stands in for the result of a call that raised, crashed or ran out of time."""
-
-    reason: str
-    timed_out: bool = False
+_LAUNCH_LOCK = threading.Lock()
+_POLL_SECONDS = 0.1
 
 
 def default_size() -> int:
     """A worker for each core, up to 8. Each of torchrun's ranks has its own, so a host's ranks divide the cores."""
-    return max(1, min(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 8))
+    ranks_on_host = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+    return max(1, min(usable_cores() // ranks_on_host, 8))
 
 
 class Workers:
@@ -48,47 +44,56 @@ class Workers:
     """
 
     def __init__(self, load: Callable[[], Callable[..., Any]], size: int) -> None:
-        recipe = cloudpickle.dumps(load)
-        self._all = [_Worker(recipe) for _ in range(size)]
+        pickled_load = cloudpickle.dumps(load)
+        self._all = [_Worker(pickled_load) for _ in range(size)]
+        # The worker that was used last is used next, so no more processes start than are needed.
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._all:
             self._idle.put(worker)
-        # At exit, multiprocessing runs its finalizers and then waits for its children.
+        # As a finalizer, `close` also runs at exit, before multiprocessing waits for its child processes.
         self.close = util.Finalize(self, _close, (self._all,), exitpriority=0)
 
-    def call(self, *arguments: Any, seconds: float) -> Any:
-        """The function's result, or a `Failure`. Raises `QarlError` if no worker can load the function."""
+    def call(self, *arguments: Any, seconds: float, abandon: Callable[[float], bool] = lambda _: False) -> Any:
+        """The function's result, or a `Failure`. Raises `QarlError` if no worker can load the function.
+
+        While the call lasts, `abandon` is given the seconds so far, and says whether to stop waiting.
+        """
         worker = self._idle.get()
         try:
-            return worker.call(arguments, seconds)
+            return worker.call(arguments, seconds, abandon)
         except BaseException:
-            worker.stop()  # Or its late reply would answer the next call.
+            worker.stop()  # Otherwise its late reply would be taken as the answer to the next call.
             raise
         finally:
             self._idle.put(worker)
 
 
 class _Worker:
-    def __init__(self, recipe: bytes) -> None:
-        self._recipe = recipe
+    def __init__(self, pickled_load: bytes) -> None:
+        self._pickled_load = pickled_load
         self._process: Any = None
         self._closed = False
         self._lock = threading.Lock()
 
-    def call(self, arguments: tuple[Any, ...], seconds: float) -> Any:
+    def call(self, arguments: tuple[Any, ...], seconds: float, abandon: Callable[[float], bool]) -> Any:
         if self._process is None or not self._process.is_alive():
             self._start()
         request = cloudpickle.dumps(arguments)
         try:
             self._pipe.send_bytes(request)
-            if self._pipe.poll(seconds):
-                return self._pipe.recv()
+            started = time.monotonic()
+            while not self._pipe.poll(min(seconds, _POLL_SECONDS)):
+                waited = time.monotonic() - started
+                if waited >= seconds or abandon(waited):
+                    self.stop()
+                    reason = f"It gave no result in {seconds:g} seconds. --reward-timeout sets the limit."
+                    return Failure(reason, timed_out=True, abandoned=waited < seconds)
+            return self._pipe.recv()
         except (EOFError, OSError):
             return Failure(f"Its process crashed, with exit code {self.stop()}.")
-        self.stop()
-        return Failure(f"It gave no result in {seconds:g} seconds. --reward-timeout sets the limit.", timed_out=True)
 
     def stop(self, for_good: bool = False) -> int | None:
+        """End the process and give its exit code. The next call starts another, unless this is `for_good`."""
         with self._lock:
             self._closed |= for_good
             process, self._process = self._process, None
@@ -106,17 +111,17 @@ class _Worker:
         with self._lock:
             if self._closed:
                 raise QarlError("the reward workers have been closed.")
-            self._pipe, far_pipe = Pipe()
-            far_lifeline, self._lifeline = Pipe(duplex=False)
-            with far_pipe, far_lifeline:
-                self._process = _launch(far_pipe, far_lifeline)
+            self._pipe, child_pipe = Pipe()
+            child_lifeline, self._lifeline = Pipe(duplex=False)
+            with child_pipe, child_lifeline:
+                self._process = _launch(child_pipe, child_lifeline)
         try:
-            self._pipe.send_bytes(self._recipe)
-            problem = self._pipe.recv()
+            self._pipe.send_bytes(self._pickled_load)
+            load_error = self._pipe.recv()
         except (EOFError, OSError):
-            problem = f"a reward's process ended as it loaded, with exit code {self.stop()}. Try running its file."
-        if problem:
-            raise QarlError(problem)
+            load_error = f"a reward's process ended as it loaded, with exit code {self.stop()}. Try running its file."
+        if load_error:
+            raise QarlError(load_error)
 
 
 def _close(workers: list[_Worker]) -> None:
@@ -126,8 +131,8 @@ def _close(workers: list[_Worker]) -> None:
 
 def _launch(pipe: Connection, lifeline: Connection) -> LokyProcess:
     """Start a process with the stop signals blocked, so that a Ctrl-C during its start-up cannot end it."""
-    with _LAUNCH:
-        # Starting a tracker would unblock them.
+    with _LAUNCH_LOCK:
+        # Start the resource trackers first, since starting one unblocks those signals.
         resource_tracker.ensure_running()
         loky.backend.resource_tracker.ensure_running()
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOP_SIGNALS)
@@ -140,27 +145,31 @@ def _launch(pipe: Connection, lifeline: Connection) -> LokyProcess:
 
 
 def _serve(pipe: Connection, lifeline: Connection) -> None:
+    """The worker process's main function."""
     os.setsid()
     os.set_inheritable(pipe.fileno(), False)
-    # The lifeline closes when the parent ends, however it ends. A thread could not act on that while a huge power
-    # holds the interpreter's lock, so a shell waits for it, and ends this group: the worker and all it has started.
+    # The lifeline is a pipe that closes when the parent ends, even by `kill -9`. A shell waits for that, and then kills
+    # the worker and all it has started. A thread could not: computing a huge power holds the interpreter's lock.
     guard = subprocess.Popen(["/bin/sh", "-c", "trap '' INT TERM; read _; kill -s KILL 0"], stdin=lifeline.fileno())
     # A scheduler signals every process of a job. The parent still needs its workers to finish the step and save.
     for number in _STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _STOP_SIGNALS)
+    # A reward may start processes of its own. They should start and end as in any program, not in loky's way.
+    multiprocessing.set_start_method(None, force=True)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    # Standard output belongs to `--json`.
+    # Send what the reward prints to standard error, since standard output may hold the command's JSON.
     os.dup2(2, 1)
     with contextlib.suppress(EOFError, OSError), contextlib.redirect_stdout(open(2, "w", 1, closefd=False)):
-        _answer(pipe)
+        _answer_calls(pipe)
     guard.wait()
 
 
-def _answer(pipe: Connection) -> None:
-    recipe = pipe.recv_bytes()
+def _answer_calls(pipe: Connection) -> None:
+    """Load the function, reply with None or why that failed, and then reply to each call."""
+    pickled_load = pipe.recv_bytes()
     try:
-        function = cloudpickle.loads(recipe)()
+        function = cloudpickle.loads(pickled_load)()
     except QarlError as error:
         return pipe.send(str(error))
     except BaseException:
