@@ -17,11 +17,17 @@ log = logging.getLogger(__name__)
 _OWN_REWARD = "a reward of its own, as --reward FILE.py:FUNCTION, which gets the whole struct"
 _SHOWN_SPOILED = 5
 _PUZZLE_SHARE = 0.9
-"""A set is one of puzzles when this share of its rows are. An ordinary row may look like one by chance."""
+"""A set is one of puzzles when this share of its rows are.
+
+An ordinary row may look like one by chance.
+"""
 
 
 def unpack_lists(cells: list[Any]) -> list[Any]:
-    """Undo what saving as a table did: `['a', 'b']` is the list again. The interval `[1, 2]` stays text."""
+    """Undo what saving as a table did: `['a', 'b']` is the list again.
+
+    The interval `[1, 2]` stays text.
+    """
     values = [unpack_array(cell) if _is_bracketed(cell) else cell for cell in cells]
     # No interval has one end, so such a list shows that the whole column held lists.
     filled = [value for value in values if not is_empty(value)]
@@ -50,7 +56,10 @@ def final_answers(table: Table, cells: list[Any]) -> list[str]:
             answer = ""
         answers.append(answer)
     for message in spoiled[:_SHOWN_SPOILED]:
-        log.warning("%s, so the row has no answer. Mend the cell, format the column as text and save again.", message)
+        log.warning(
+            "%s, so the row has no answer. Mend the cell, format the column as text and save again.",
+            message,
+        )
     return answers
 
 

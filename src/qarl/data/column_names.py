@@ -1,4 +1,7 @@
-"""The names that data sets give their columns. In each ranking, an earlier group wins over a later one."""
+"""The names that data sets give their columns.
+
+In each ranking, an earlier group wins over a later one.
+"""
 
 import re
 import unicodedata
@@ -9,7 +12,8 @@ QUESTIONS = ("question", "problem", "query", "instruction", "input", "question_s
 VAGUE_PROMPTS = ("text", "task", "exercise", "q")
 PROMPT_RANKING = (("prompt",), ("question.stem",), QUESTIONS, MESSAGES, VAGUE_PROMPTS, ("qa.question",))
 
-# What a question is about, in the order in which it goes before the question. FinQA has `pre_text` and `post_text`.
+# What a question is about, in the order in which it goes before the question.
+# FinQA has `pre_text` and `post_text`.
 PASSAGES = ("context", "passage", "article", "story", "paragraph", "body")
 TABLES = ("table_title", "table_caption", "table", "tables", "table_markdown", "table_html", "table_csv")
 CONTEXTS = ("pre", *PASSAGES, "paragraphs", "passages", "contexts", *TABLES, "post")

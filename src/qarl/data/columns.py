@@ -23,7 +23,8 @@ def infer_prompt(table: Table) -> list[str]:
         return candidates
     question = _choose(table, candidates, as_text, "prompt")
     if core(question) == "prompt":
-        # TRL and verl hold the finished prompt here, but a `prompt` that never varies is only an instruction.
+        # TRL and verl hold the finished prompt here, but a `prompt` that
+        # never varies is only an instruction.
         if not _varies(table, question):
             rivals = [name for name in table.called(names.QUESTIONS) if _varies(table, name)]
             _choose(table, [question, *rivals], as_text, "prompt")

@@ -33,8 +33,16 @@ class Reading(NamedTuple):
         return self.letters.count(None)
 
 
-def as_letters(table: Table, options: list[Options | None], cells: list[Any], answers: list[str]) -> list[str]:
-    """One reading must fit every row, since a 1 may be a position or a text. Rows without options keep their answer."""
+def as_letters(
+    table: Table,
+    options: list[Options | None],
+    cells: list[Any],
+    answers: list[str],
+) -> list[str]:
+    """One reading must fit every row, since a 1 may be a position or a text.
+
+    Rows without options keep their answer.
+    """
     if not any(options):
         return answers
     readings = _readings(options, cells, answers, several=False)
@@ -60,8 +68,16 @@ def as_letters(table: Table, options: list[Options | None], cells: list[Any], an
     return [letters or "" for letters in best.letters]
 
 
-def _readings(options: list[Options | None], cells: list[Any], answers: list[str], several: bool) -> list[Reading]:
-    """Every reading, the likeliest first. With `several`, an answer may name more than one option."""
+def _readings(
+    options: list[Options | None],
+    cells: list[Any],
+    answers: list[str],
+    several: bool,
+) -> list[Reading]:
+    """Every reading, the likeliest first.
+
+    With `several`, an answer may name more than one option.
+    """
     rows = list(zip(options, cells, answers, strict=True))
     order = [_by_label, _by_text, _from_zero, _from_one]
     if all(_is_numeric(cell, several) for choices, cell, answer in rows if choices and answer):

@@ -38,7 +38,10 @@ class ProblemSet:
 
     @cached_property
     def fingerprint(self) -> str:
-        """A hash of the prompts, answers and other columns, in order. The file's name and encoding play no part."""
+        """A hash of the prompts, answers and other columns, in order.
+
+        The file's name and encoding play no part.
+        """
         digest = hashlib.sha256()
         for problem in self.problems:
             content = [problem.prompt, problem.answer, problem.columns]
@@ -46,7 +49,12 @@ class ProblemSet:
         return digest.hexdigest()
 
 
-def load_training(settings: DataSettings, need_answer: bool = True, *, resuming: bool = False) -> ProblemSet:
+def load_training(
+    settings: DataSettings,
+    need_answer: bool = True,
+    *,
+    resuming: bool = False,
+) -> ProblemSet:
     """The problems of every source in `data`, one after another, less any that are held out.
 
     When `resuming`, a set that needs a reward of its own gets a warning and not a refusal, so that its run can go on.
@@ -61,7 +69,12 @@ def load_training(settings: DataSettings, need_answer: bool = True, *, resuming:
         return ProblemSet("training data", problems, new_readings=new_readings)
     kept, held_out = split(problems)
     num_repeats = len(problems) - len(kept) - len(held_out)
-    log.info("%d problems to train on, %d held out, %d repeats removed.", len(kept), len(held_out), num_repeats)
+    log.info(
+        "%d problems to train on, %d held out, %d repeats removed.",
+        len(kept),
+        len(held_out),
+        num_repeats,
+    )
     return ProblemSet("training data", kept, held_out, new_readings)
 
 
@@ -72,7 +85,10 @@ def load_evaluation(
     *,
     resuming: bool = False,
 ) -> dict[str, ProblemSet]:
-    """A set for each source in `eval_data`, by name. Without `training`, a held-out set costs a reading of `data`."""
+    """A set for each source in `eval_data`, by name.
+
+    Without `training`, a held-out set costs a reading of `data`.
+    """
     if training is None and any(map(_is_held_out, settings.eval_data)):
         if not settings.data:
             raise QarlError(
@@ -122,7 +138,8 @@ def _read_tables(settings: DataSettings, sources: Sequence[Source], held_out: bo
         if not is_builtin(source):
             users_tables.append(table)
 
-    # Sets name their columns differently, so a named column is used where it exists. To exist nowhere is a mistake.
+    # Sets name their columns differently, so a named column is used where it exists.
+    # To exist nowhere is a mistake.
     may_be_in_training_data = held_out and not all(map(is_builtin, settings.data))
     if users_tables and not may_be_in_training_data:
         for name, flag in flags.items():
@@ -131,7 +148,12 @@ def _read_tables(settings: DataSettings, sources: Sequence[Source], held_out: bo
     return tables
 
 
-def _problems_of(table: Table, settings: DataSettings, need_answer: bool, resuming: bool) -> list[Problem]:
+def _problems_of(
+    table: Table,
+    settings: DataSettings,
+    need_answer: bool,
+    resuming: bool,
+) -> list[Problem]:
     """The table's problems, from the named columns if it has them."""
     prompt_columns = settings.prompt_column
     if not all(map(table.has, prompt_columns)):

@@ -61,7 +61,8 @@ def question_of(prompt: Prompt) -> str:
 def _is_message(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
-    return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()  # ShareGPT's names
+    # ShareGPT's names
+    return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()
 
 
 def _message(place: str, item: dict[str, Any]) -> Message:

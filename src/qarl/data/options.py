@@ -63,7 +63,10 @@ def distractor_columns(table: Table) -> list[str]:
 
 
 def shuffle_options(question: str, right: Any, distractors: list[Any]) -> Options | None:
-    """The right answer among the wrong ones. A hash orders them, so the row alone decides its letter."""
+    """The right answer among the wrong ones.
+
+    A hash orders them, so the row alone decides its letter.
+    """
     texts = [as_text(right)]
     for cell in map(unpack_array, distractors):
         texts.extend(map(as_text, cell if isinstance(cell, list) else [cell]))
@@ -79,7 +82,10 @@ def shuffle_options(question: str, right: Any, distractors: list[Any]) -> Option
 
 
 def unread_options(table: Table, found: OptionColumns) -> list[str]:
-    """For each row, the text of options that could not be told apart. It goes into the prompt as it is."""
+    """For each row, the text of options that could not be told apart.
+
+    It goes into the prompt as it is.
+    """
     texts = []
     for options, *cells in zip(found.rows, *map(table.column, found.names), strict=True):
         texts.append("" if options else "\n".join(filter(None, map(_as_written, cells))))

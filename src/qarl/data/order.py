@@ -17,6 +17,7 @@ def take(count: int, seed: int, start: int, n: int) -> list[int]:
 
 @lru_cache(maxsize=4)
 def _shuffled(count: int, seed: int, epoch: int) -> np.ndarray:
-    # Sorting by a hash gives the same order under every version of Python and NumPy. Their shuffles do not promise to.
+    # Sorting by a hash gives the same order under every version of Python and NumPy.
+    # Their shuffles do not promise to.
     keys = hashlib.shake_128(f"{seed}/{epoch}".encode()).digest(8 * count)
     return np.argsort(np.frombuffer(keys, dtype="<u8"), kind="stable")

@@ -44,7 +44,8 @@ def _also_in(trained: set[str], evaluated: set[str]) -> set[str]:
 
 def _contained(questions: set[str], prompts: set[str]) -> Iterator[tuple[str, str]]:
     """The pairs of a question and a longer prompt that holds it."""
-    # Indexed by opening and then by length, so that many questions with the same opening cost only a few look-ups.
+    # Indexed by opening and then by length, so that many questions with the
+    # same opening cost only a few look-ups.
     lengths_by_opening: dict[tuple[str, ...], set[int]] = {}
     for question in questions:
         words = tuple(question.split(" "))

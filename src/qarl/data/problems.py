@@ -50,7 +50,10 @@ def make_problems(
     need_answer: bool,
     allow_puzzles: bool = False,
 ) -> list[Problem]:
-    """Columns that are not named are inferred. `need_answer` is for a built-in grader; a user's reward needs none."""
+    """Columns that are not named are inferred.
+
+    `need_answer` is for a built-in grader; a user's reward needs none.
+    """
     prompt_columns = prompt_columns or infer_prompt(table)
     options = find_options(table)
     # Options that can be read are lettered, even if their column was named as a part of the prompt.
@@ -60,12 +63,15 @@ def make_problems(
     questions = list(map(question_of, prompts))
 
     is_named = answer_column is not None
-    answer_column = answer_column or _find_answer_column(table, prompt_columns, options, replies, need_answer)
+    if not is_named:
+        answer_column = _find_answer_column(table, prompt_columns, options, replies, need_answer)
     cells = table.column(answer_column) if answer_column else replies
-    if need_answer and answer_column and (puzzle := puzzle_warning(table, answer_column, questions, is_named)):
-        if not allow_puzzles:
+    if need_answer and answer_column:
+        puzzle = puzzle_warning(table, answer_column, questions, is_named)
+        if puzzle and not allow_puzzles:
             raise QarlError(puzzle)
-        log.warning("%s", puzzle)
+        if puzzle:
+            log.warning("%s", puzzle)
 
     unread = unread_options(table, options)
     if answer_column and not options.names and (distractors := distractor_columns(table)):
@@ -94,7 +100,8 @@ def _read_prompts(table: Table, columns: Sequence[str]) -> tuple[list[Prompt], l
     for row, *cells in zip(table.rows, *map(table.column, columns), strict=True):
         prompt = read_prompt(row.place, cells[0]) if len(cells) == 1 else _join(row.place, cells)
         reply = None
-        # As in TRL, an assistant message that ends a `prompt` is the start of the response, and stays.
+        # As in TRL, an assistant message that ends a `prompt` is the
+        # start of the response, and stays.
         if isinstance(prompt, list) and prompt[-1]["role"] == "assistant" and core(columns[0]) != "prompt":
             reply = prompt.pop()["content"]
         prompts.append(prompt)
@@ -139,7 +146,12 @@ def _options_from_distractors(
     return OptionColumns(columns, rows), labels
 
 
-def _read_answers(table: Table, cells: list[Any], options: list[Options | None], need_answer: bool) -> list[str]:
+def _read_answers(
+    table: Table,
+    cells: list[Any],
+    options: list[Options | None],
+    need_answer: bool,
+) -> list[str]:
     cells = unpack_lists(cells)
     answers = final_answers(table, cells)
     if not need_answer:
@@ -158,7 +170,12 @@ def _add_options(prompt: Prompt, options: Options | None, unread: str) -> Prompt
     return edit_question(prompt, partial(with_options, options=options, unread=unread))
 
 
-def _usable_problems(table: Table, prompts: list[Prompt], answers: list[str], need_answer: bool) -> list[Problem]:
+def _usable_problems(
+    table: Table,
+    prompts: list[Prompt],
+    answers: list[str],
+    need_answer: bool,
+) -> list[Problem]:
     """Rows with an empty prompt, or an empty answer where one is needed, are skipped."""
     problems = []
     no_prompt = []
@@ -217,5 +234,8 @@ def _log_summary(
 def _warn_of_lost_backslashes(table: Table, questions: list[str], answers: list[str]) -> None:
     for row, question, answer in zip(table.rows, questions, answers, strict=True):
         if _LOST_BACKSLASH.search(f"{question} {answer}"):
-            log.warning(r"%s: LaTeX has lost a backslash. In JSON and Python, \frac is written \\frac.", row.place)
+            log.warning(
+                r"%s: LaTeX has lost a backslash. In JSON and Python, \frac is written \\frac.",
+                row.place,
+            )
             return

@@ -16,7 +16,10 @@ _MOST_WORDS_IN_AN_ANSWER = 12
 
 
 def read_reference(value: Any) -> str:
-    """Its final answer, or "". A struct with no field that is known to hold an answer comes out as JSON."""
+    """Its final answer, or "".
+
+    A struct with no field that is known to hold an answer comes out as JSON.
+    """
     if is_empty(value):
         return ""
     if isinstance(value, list):

@@ -44,7 +44,8 @@ def make_row(place: str, values: Any) -> Row:
         raise QarlError(
             f'{place}: a row needs named columns, like {{"prompt": ..., "answer": ...}}, but this is {values!r:.60}.'
         )
-    room = MAX_ROW_CHARACTERS  # What is left of the row's limit. Any value but text counts as one character.
+    # What is left of the row's limit. Any value but text counts as one character.
+    room = MAX_ROW_CHARACTERS
 
     def plain(value: Any, depth: int) -> Any:
         nonlocal room
@@ -130,7 +131,10 @@ def _struct_as_lines(struct: dict[str, Any]) -> str:
 
 
 def unpack(value: Any) -> Any:
-    """The list or dict that a cell spells out in JSON or as pandas writes it. Other values are unchanged."""
+    """The list or dict that a cell spells out in JSON or as pandas writes it.
+
+    Other values are unchanged.
+    """
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
     for parse in (json.loads, ast.literal_eval):

@@ -1,4 +1,7 @@
-"""Cells that a spreadsheet has changed. They stay text, and are only a fault where they are the answer."""
+"""Cells that a spreadsheet has changed.
+
+They stay text, and are only a fault where they are the answer.
+"""
 
 import re
 from typing import Any
@@ -17,7 +20,10 @@ _CAUSES = {
 
 
 class SheetDate(str):
-    """A workbook's date or time, as text. Spreadsheets make these from answers such as 1/2 and 3:4."""
+    """A workbook's date or time, as text.
+
+    Spreadsheets make these from answers such as 1/2 and 3:4.
+    """
 
 
 class SpoiledCell(str):

@@ -52,7 +52,10 @@ def _sniff_separator(file: DataFile, lines: list[str]) -> str:
 
 
 def _header_line(top: str, named_columns: Collection[str]) -> str:
-    """The line that names the most known columns, without their units. Empty if no line names one."""
+    """The line that names the most known columns, without their units.
+
+    Empty if no line names one.
+    """
     # A quoted problem may hold a table with a header of its own.
     one_line_cells = re.sub(r'"[^"]*"', lambda quoted: '""' if "\n" in quoted[0] else quoted[0], top)
     best_line = ""

@@ -138,7 +138,8 @@ def _shown_if_rounded(cell: Any) -> str | None:
     if not isinstance(cell.value, float):
         return None
     number_format = _number_format(cell)
-    digits = re.search(r"0+(?:\.([0#]+))?(E?)(?![^[]*\])", number_format)  # Not in a locale, as in [$-409]
+    # Not in a locale, as in [$-409]
+    digits = re.search(r"0+(?:\.([0#]+))?(E?)(?![^[]*\])", number_format)
     if not digits:
         return None
     decimals = len(digits[1] or "")

@@ -19,7 +19,8 @@ class Format(NamedTuple):
     read: Callable[[DataFile], list[Row]]
 
 
-# The first format that recognizes a file reads it. Any text can be delimited text, so that comes last.
+# The first format that recognizes a file reads it.
+# Any text can be delimited text, so that comes last.
 FORMATS = (
     Format((".xlsx", ".xlsm", ".xls"), is_excel, read_excel),
     Format((".parquet",), is_parquet, read_parquet),

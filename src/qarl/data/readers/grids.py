@@ -29,7 +29,10 @@ class GridRow(NamedTuple):
 
 
 def read_grid(grid: Iterable[GridRow], named_columns: Collection[str], *, delimited: bool) -> list[Row]:
-    """The rows below the header. In delimited text, a row that is wider than the header is broken."""
+    """The rows below the header.
+
+    In delimited text, a row that is wider than the header is broken.
+    """
     filled = filled_rows(grid)
     top = list(islice(filled, HEADER_WITHIN))
     if not top:
@@ -86,19 +89,30 @@ def answer_cells(rows: list[Row], named_columns: Collection[str]) -> Iterator[tu
                 yield row.place, cell
 
 
-def warn_of_decimal_commas(rows: list[Row], named_columns: Collection[str], thousands_too: bool = False) -> None:
+def warn_of_decimal_commas(
+    rows: list[Row],
+    named_columns: Collection[str],
+    thousands_too: bool = False,
+) -> None:
     """`thousands_too` is for files from where 1,200 is as likely to be 1.2."""
     for place, cell in answer_cells(rows, named_columns):
         text = as_text(cell)
         if _DECIMAL_COMMA.fullmatch(text) and (thousands_too or not _THOUSANDS.fullmatch(text)):
-            log.warning("%s: the answer %.40s is kept as written. If its comma is decimal, write a point.", place, text)
+            log.warning(
+                "%s: the answer %.40s is kept as written. If its comma is decimal, write a point.",
+                place,
+                text,
+            )
             return
 
 
 def _split_header(
     top: list[GridRow], rest: Iterator[GridRow], named_columns: Collection[str]
 ) -> tuple[GridRow, Iterable[GridRow]]:
-    """The header and the rows below it. A table without a header gets one that numbers its columns."""
+    """The header and the rows below it.
+
+    A table without a header gets one that numbers its columns.
+    """
     widths = Counter(_width(row.cells) for row in top)
     [(usual_width, _)] = widths.most_common(1)
 

@@ -16,7 +16,8 @@ from qarl.errors import QarlError
 
 _JSON_LINES = (".jsonl", ".ndjson")
 
-# A row starts at anything but an array's punctuation, or the byte-order mark of a file joined on with `cat`.
+# A row starts at anything but an array's punctuation, or the byte-order
+# mark of a file joined on with `cat`.
 _ROW_START = re.compile(r"[^\s,\[\]\ufeff]")
 
 

@@ -18,7 +18,10 @@ _GARBLED = re.compile(rb"[\x80-\xff]{4}|[\xc2-\xdf][\x80-\xbf]|[\xe0-\xef][\x80-
 
 
 def decode_text(label: str, data: bytes) -> str:
-    """The text of a file, with no byte-order mark and with `\\n` line ends. `label` names the file in messages."""
+    """The text of a file, with no byte-order mark and with `\\n` line ends.
+
+    `label` names the file in messages.
+    """
     detected = chardet.detect(
         data,
         max_bytes=len(data) + 1,
