@@ -14,7 +14,7 @@ PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxproc
 # The tests again, on the GPU kernels under Triton's interpreter. Triton exists only on Linux.
 INTERPRETED := $(if $(filter Linux,$(shell uname)),QARL_KERNELS=triton TRITON_INTERPRET=1 $(PYTEST),@true)
 
-.PHONY: quickstart setup test test-slow test-emulated test-gpu test-integration test-ranks test-verl test-vllm lint bench
+.PHONY: quickstart setup test test-slow test-emulated test-gpu test-integration test-ranks test-verl test-vllm lint generated bench
 
 quickstart: $(VENV)/.installed
 	$(BIN)/qarl train quickstart
@@ -61,6 +61,10 @@ lint: setup
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+generated: setup
+	$(BIN)/python docs/make_settings.py
+	$(BIN)/python docs/make_signatures.py
 
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.peers.prepare

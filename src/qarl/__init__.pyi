@@ -140,6 +140,8 @@ def train(
     answer_column: str | None = ...,
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] = ...,
     reward_weights: float | Sequence[float] = ...,
+    reward_kwargs: dict[str, Any] = ...,
+    reward_sees_prompt: bool = ...,
     reward_timeout: float | None = ...,
     reward_workers: int | None = ...,
     overlong_tokens: int = ...,

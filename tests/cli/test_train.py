@@ -28,7 +28,7 @@ def command(tiny_model, tmp_path, monkeypatch):
 
 def test_progress_goes_to_standard_error_and_the_result_to_standard_output(command, capfd):
     held_out = write_rows(Path("products.jsonl"), HELD_OUT)
-    words = ["--reward", reward("parity"), "--eval-data", str(held_out)]
+    words = ["--reward", "math", reward("parity"), "--eval-data", str(held_out)]
     assert command(*words) == 0
     out, err = capfd.readouterr()
     assert "step 2/2" in err and "step 2/2" not in out
@@ -39,7 +39,9 @@ def test_progress_goes_to_standard_error_and_the_result_to_standard_output(comma
     rows = metrics("run")
     accuracy = {"before": rows[0]["eval/products/accuracy"], "after": rows[3]["eval/products/accuracy"]}
     expected = {"out": "run", "model": "run/model", "steps": 3, "mismatch": 0, "accuracy": {"products": accuracy}}
-    assert json.loads(capfd.readouterr().out) == expected
+    result = json.loads(capfd.readouterr().out)
+    assert result.pop("evaluation")["products"]["gain"] == accuracy["after"] - accuracy["before"]
+    assert result == expected
 
 
 def test_data_with_a_part_held_out_is_read_and_described_once(command, capfd):

@@ -16,6 +16,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 sys.path.insert(0, str(Path(__file__).parents[1]))
 from training.runs import HELD_OUT, metrics, outcome, reward, train
 
+import qarl
 from qarl import QarlError
 from qarl.distributed.ranks import launched_ranks
 from qarl.export.folder import export
@@ -65,6 +66,41 @@ def a_reward_fails(out, patch):
 
     [row] = train(MODEL, out, steps=1, reward=fragile).metrics
     assert (row["reward/failures"], row["updates/applied"]) == (4, 1)
+
+
+def a_loss_of_ones_own_fails_in_a_later_update(out, patch):
+    calls = []
+
+    def mine(*arguments):
+        calls.append(None)
+        if SECOND and len(calls) == 4:
+            raise ZeroDivisionError
+        return qarl.tbpo_loss(*arguments)
+
+    settings = {"objective": mine, "advantage": lambda rewards: rewards - 0.5, "updates_per_step": 2}
+    with pytest.raises(QarlError, match="the objective mine raised ZeroDivisionError"):
+        train(MODEL, out, **settings)
+    assert (out / "checkpoints/step-000001").exists()
+    assert outcome(train(MODEL, out, **settings)) == outcome(train(MODEL, out.with_name("unbroken"), **settings))
+    assert all(row["updates/applied"] and row["mismatch/max_abs"] == 0 for row in metrics(out))
+
+
+def a_callback_raises(out, patch):
+    with pytest.raises(ZeroDivisionError if SECOND else QarlError):
+        train(MODEL, out, callback=lambda row: 1 / (not SECOND) < 0)
+    assert (out / "checkpoints/step-000001").exists()
+
+
+def a_loop_of_ones_own_saves_and_is_refused_different_advantages(out, patch):
+    learner = qarl.Learner(MODEL, lr=1e-3)
+    rollouts = learner.policy.generate(["Hi"], samples=3, max_new_tokens=4)
+    with pytest.raises(QarlError, match="differ in their rollouts or advantages"):
+        learner.forward_backward(rollouts, [1.0, 0.0, float(SECOND)])
+    learner.forward_backward(rollouts, [1.0, -1.0, 0.5])
+    assert learner.optim_step()["weights/flipped"] > 0
+    learner.save(out)
+    for policy in (qarl.load(out), qarl.Learner(out).policy):
+        assert torch.equal(policy.logprobs([1], [2, 3]), learner.policy.logprobs([1], [2, 3]))
 
 
 def a_gradient_is_not_finite(out, patch):

@@ -264,3 +264,25 @@ def test_a_closure_is_a_reward_in_a_script_with_no_guard(tiny_model, tmp_path):
     assert {0, 7} <= {row["reward"] for row in responses(tmp_path / "runs/default")}
     with pytest.raises(qarl.QarlError, match="was given from Python"):
         qarl.train(tmp_path / "runs/default/config.toml", out=tmp_path / "again")
+
+
+@pytest.mark.parametrize("lr", [1e3, 1e6, 1e9])
+def test_a_collapse_is_named_when_it_happens(tiny_model, tmp_path, caplog, lr):
+    try:
+        train(tiny_model(), tmp_path, lr=lr, steps=3, reward=reward("every_other"))
+    except qarl.QarlError as error:
+        assert "diverged at step" in str(error) and not (tmp_path / "model").exists()
+    else:
+        assert "collapsed at step 2" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("entropies", "collapses"),
+    [([1.2, 1.0, 9.5], True), ([1.2, 1.0, 0.0], True), ([1.2 * 0.6**step for step in range(40)], False)],
+)
+def test_a_leap_of_entropy_is_a_collapse_and_a_steady_fall_is_not(caplog, entropies, collapses):
+    healthy = {"groups/informative": 0.5, "band/dropped_later": None, "updates/applied": 1, "updates/skipped": 0}
+    adviser = Adviser()
+    for step, entropy in enumerate(entropies, start=1):
+        adviser.watch({"step": step, "entropy": entropy} | healthy)
+    assert ["collapsed at step 3" in message for message in caplog.messages] == [True] * collapses

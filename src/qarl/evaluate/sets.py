@@ -47,7 +47,7 @@ class _Candidate:
         for name, problems in self.sets.items():
             rollouts = in_order(_sample(policy, name, problems, sampling))
             evaluations[name] = evaluation = grade_rollouts(rewarder, problems, rollouts, sampling.samples)
-            if True:
+            if evaluation.rewards.has_accuracy:
                 logger.info("%s: accuracy %.1f%%", name, 100 * evaluation.summary.accuracy)
         return evaluations
 
@@ -103,7 +103,7 @@ def _figures(evaluation: Evaluation) -> dict[str, Any]:
     summary, rollouts = evaluation.summary, evaluation.rollouts
     return {
         "problems": summary.problems,
-        "graded": True,
+        "graded": evaluation.rewards.has_accuracy,
         "accuracy": summary.accuracy,
         "interval": list(summary.interval),
         "pass_at": {str(k): value for k, value in summary.pass_at.items()},
@@ -115,7 +115,7 @@ def _figures(evaluation: Evaluation) -> dict[str, Any]:
 
 def _comparison(ours: Evaluation, other: Evaluation) -> dict[str, Any]:
     """In accuracy, or in mean reward where the reward does not say what is correct."""
-    by_accuracy = True
+    by_accuracy = ours.rewards.has_accuracy
     difference = paired_difference(other.scores(by_accuracy), ours.scores(by_accuracy))
     return {
         "against": _figures(other),

@@ -24,6 +24,8 @@ def open_model(model: str, commit: str | None) -> ModelFolder:
 def describe_origin(model: ModelFolder, with_weights: bool) -> tuple[str, dict[str, str]]:
     """The `model` setting and the fingerprints with which `first_model` finds it."""
     fingerprints = {}
+    if model.commit:
+        fingerprints[COMMIT] = model.commit
     if with_weights:
         fingerprints[WEIGHTS] = weights_fingerprint(model)
     path = local_path(model.name)

@@ -11,6 +11,7 @@ from qarl.data.loading import load_evaluation, load_training, save_sources
 from qarl.data.overlap import warn_of_overlap
 from qarl.distributed.ranks import Ranks, launched_ranks
 from qarl.errors import QarlError
+from qarl.rewards.check import check_reward
 from qarl.rewards.rewarder import Rewarder
 from qarl.run.folder import RunFolder
 from qarl.run.logs import Row
@@ -77,6 +78,8 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
         data_was_reread = check_data(folder, training, evaluation)
         for problem_set in (training, *evaluation.values()):
             rewarder.check(problem_set.problems, settings.sampling.max_new_tokens)
+        for warning in check_reward(rewarder, training.problems, graders_only=True).warnings:
+            logger.warning("%s", warning)
         folder.add_settings(lambda: save_sources(settings.data, folder.path / "data"))
 
         # Torch takes seconds to import, so it waits until the settings, the data and the folder have passed.

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 from qarl.data.loading import ProblemSet
-from qarl.data.prompts import encode_problems, prompt_room
+from qarl.data.prompts import encode_problems, new_encodings, prompt_room
 from qarl.distributed.ranks import Ranks
 from qarl.evaluate.grading import Encoded
 from qarl.kernels.select import select_kernels
@@ -59,6 +59,8 @@ def load_and_train(
     problems, sets = _encode(settings, folder, model, training, evaluation, data_was_reread)
     steps = loop.total_steps(len(problems))
     folder.check_length(steps)
+    rewarder.max_steps = steps
+    rewarder.steps_per_epoch = len(problems) / loop.prompts_per_step
     if loop.memory_check:
         check_memory(model.config, settings, max(len(ids) for _, ids in problems), ranks)
 
@@ -82,6 +84,7 @@ def load_and_train(
         run = TrainingRun(folder, learner, dataset, evaluator, loop, callback)
         sampler.load(learner.state.version)
         with run.going():
+            rewarder.interrupted = lambda: run.stop.signal is not None
             run_loop(run, dataset, sampler, collector, learner, advantage, objective, settings.optimizer.lr_at)
     return evaluator.examples
 
@@ -97,6 +100,8 @@ def _open_model(settings: TrainSettings, folder: RunFolder) -> ModelFolder:
     """Open the model that the run began with, and refuse what its config shows to be hopeless."""
     name = settings.loop.model
     model = origin.open_model(name, folder.remembered(origin.COMMIT))
+    if model.commit:
+        folder.remember(origin.COMMIT, model.commit)
     prompt_room(model.config.positions, settings.sampling.max_new_tokens)
     plan = make_plan(model.config, settings.quant)
     device = select_kernels(settings.hardware.device, plan.values()).device.type
@@ -125,11 +130,11 @@ def _encode(
     data_was_reread: bool,
 ) -> tuple[Encoded, dict[str, Encoded]]:
     room = prompt_room(model.config.positions, settings.sampling.max_new_tokens)
-    changes.first_date(folder)
-    problems = encode_problems(training, model.tokenizer, settings.prompts, room)
-    explain = partial(list[str])
+    now = changes.first_date(folder)
+    problems = encode_problems(training, model.tokenizer, settings.prompts, room, now=now)
+    explain = partial(new_encodings, training, model.tokenizer, settings.prompts)
     changes.check_prompts(folder, settings.loop.model, problems, data_was_reread, explain)
     sets = {}
     for name, problem_set in evaluation.items():
-        sets[name] = encode_problems(problem_set, model.tokenizer, settings.prompts, room)
+        sets[name] = encode_problems(problem_set, model.tokenizer, settings.prompts, room, now=now)
     return problems, sets

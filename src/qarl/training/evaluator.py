@@ -85,7 +85,7 @@ class Evaluator:
 
 def _figures(evaluation: Evaluation, before: list[Row]) -> Row:
     """One set's metrics. `before` holds its responses at step 0, if they were kept."""
-    summary, graded = evaluation.summary, True
+    summary, graded = evaluation.summary, evaluation.rewards.has_accuracy
     figures: Row = {
         "accuracy": summary.accuracy,
         "accuracy_low": summary.interval[0],

@@ -36,6 +36,7 @@ class TrainingRun:
 
     stop: StopRequest
     _progress: Progress
+    _collapse: CollapseCheck
 
     def __init__(
         self,
@@ -63,7 +64,7 @@ class TrainingRun:
             self._state.requantize()
             dataset.cursor = saved["cursor"]
             evaluator.examples = saved["examples"]
-        self._collapse = CollapseCheck(learner, dataset.problems[0][1])
+        self._learner = learner
         self._ended = folder.step == self._last_step
         self._mark_whole_step()
 
@@ -86,6 +87,7 @@ class TrainingRun:
     def remaining_steps(self) -> Iterator[int]:
         """Until the last step, the callback's word or a signal."""
         folder = self._folder
+        self._collapse = CollapseCheck(self._learner, self._dataset.problems[0][1])
         if self._evaluator.sets and folder.step == 0:
             metrics = self._evaluate(0)
             folder.record(0, metrics)
