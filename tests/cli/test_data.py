@@ -1,4 +1,5 @@
 import json
+import re
 
 from qarl.cli import main
 
@@ -30,3 +31,25 @@ def test_the_terminal_never_obeys_the_data(tmp_path, capsys):
         shown = "".join(capsys.readouterr())
         assert "red" in shown
         assert not set(shown) & set("\x1b\x9b\x07")
+
+
+def test_a_reward_that_pays_a_copy_of_the_prompt_is_found_out(tmp_path, capsys):
+    path = tmp_path / "set.csv"
+    path.write_text("question,answer\nMake 24,24\nMake 15,15\n")
+    reward = tmp_path / "reward.py"
+    reward.write_text("def score(completions, answer, **_): return [a in c for c, a in zip(completions, answer)]")
+    assert main(["data", str(path), "--reward", f"{reward}:score"]) == 0
+    out, err = capsys.readouterr()
+    assert re.search(r"the reference +2 of 2", out)
+    assert re.search(r"an empty response +0 of 2", out)
+    assert "pays a copy of the prompt on 2 of 2" in err
+
+
+def test_a_sound_reward_gets_no_warning_and_leaves_the_json_alone(tmp_path, capsys):
+    path = tmp_path / "set.csv"
+    path.write_text("question,correct_answer,distractor1\nSky?,blue,red\n")
+    assert main(["data", str(path), "--reward", "choice", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert json.loads(out)["prompt"].startswith("Sky?")
+    assert re.search(r"the reference +1 of 1", err)
+    assert "warning" not in err
