@@ -2,8 +2,10 @@
 
 import importlib.util
 import itertools
+import sys
 import threading
 from contextlib import closing, contextmanager
+from pathlib import Path
 
 import pytest
 
@@ -18,11 +20,15 @@ from training import runs
 
 import qarl
 from qarl.errors import QarlError, StepFailed
-from qarl.integrations.vllm import starting, transfer
+from qarl.integrations.vllm import nccl, starting, transfer
 from qarl.integrations.vllm.generation import sample
 from qarl.model.folder import ModelFolder
 from qarl.sample.detokenizer import Detokenizer
 from qarl.sample.sampling import Sampling
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
+
+from experiments.int8_sums import onednn_saturates
 
 MENDED = ("--worker-extension-cls", "integration.vllm_mends.Extension")
 NCCL = (
@@ -189,7 +195,7 @@ class TestVllmsNcclEngines:
         from integration.vllm_no_nccl import replace_cuda
 
         replace_cuda(monkeypatch.setattr)
-        monkeypatch.setattr(transfer, "_has_nccl", lambda device: True)
+        monkeypatch.setattr(nccl, "_has_nccl", lambda device: True)
         monkeypatch.setattr(transfer, "write_folder", None)
 
     def test_its_log_probs_follow_the_trained_weights(self, served, tmp_path):
@@ -198,16 +204,17 @@ class TestVllmsNcclEngines:
     def test_an_update_that_fails_half_way_is_sent_again(self, served, monkeypatch, caplog):
         with closing(served.connect()) as sampler:
             sampler.load(0)
-            sent = served.server.post
+            server = sampler.updater.transfer.group.server
+            sent = server.post
 
             def post(path, **body):
                 if path == "/update_weights":
-                    monkeypatch.setattr(sampler.server, "post", sent)
+                    monkeypatch.setattr(server, "post", sent)
                     names = body["update_info"]["names"]
                     names[names.index("model.layers.0.self_attn.v_proj.weight")] += "_unknown"
                 return sent(path, **body)
 
-            monkeypatch.setattr(sampler.server, "post", post)
+            monkeypatch.setattr(server, "post", post)
             sampler.load(1)
             assert "attempt 1 of 3" in caplog.text and "attempt 2" not in caplog.text
             assert served.gap(rollouts_of(sampler)) < CLOSE
@@ -215,7 +222,7 @@ class TestVllmsNcclEngines:
     def test_a_broadcast_that_never_ends_is_left_behind(self, served, monkeypatch, caplog):
         with closing(served.connect(vllm_timeout=20)) as sampler:
             sampler.load(0)
-            group = sampler.updater.transfer.sender.model_update_group
+            group = sampler.updater.transfer.group.sender.model_update_group
             broadcast = group.broadcast
             monkeypatch.setattr(group, "broadcast", lambda *a, **k: broadcast(*a, **k) or threading.Event().wait())
             sampler.load(1)
@@ -236,8 +243,9 @@ def test_an_unmended_cpu_server_spoils_w8a8_and_is_refused(tiny_model, tmp_path)
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize(("scheme", "most"), [("bf16", 0.01), ("w8a8", 0.2)])
+@pytest.mark.parametrize(("scheme", "most"), [("bf16", 0.01), ("w8a8", 0.12 if onednn_saturates() else 0.08)])
 def test_a_real_model_trains_with_a_bounded_mismatch(tmp_path, scheme, most):
+    """Each w8a8 bound is a little above the worst step of experiments/int8_sums.py on such a CPU."""
     with started(
         tmp_path, "HuggingFaceTB/SmolLM2-135M-Instruct", scheme, *(MENDED if scheme == "w8a8" else ())
     ) as served:

@@ -235,11 +235,18 @@ def test_a_server_that_was_started_wrongly_is_refused_untouched(
     assert server.label == "default"
 
 
-@pytest.mark.parametrize("error", [1.5, math.nan])
+@pytest.mark.parametrize("error", [0.7, 1.5, math.nan])
 def test_a_server_that_misreads_the_weights_is_refused(connect, server, error):
     server.error = error
     with pytest.raises(QarlError, match=r"(?s)log-probs differ from ours.*qarl export"):
         connect().load(0)
+
+
+def test_a_server_with_the_gap_of_other_int8_kernels_is_accepted(connect, server):
+    server.error = 0.35
+    sampler = connect()
+    sampler.load(0)
+    assert sample(sampler)
 
 
 def test_w4a8_is_refused(connect):
@@ -287,6 +294,9 @@ def test_another_version_gets_a_warning(connect, server, caplog):
         ({"sampler": "vllm", "vllm_url": "server:8000"}, "a scheme, a host and a port"),
         ({"sampler": "vllm", "vllm_url": "http://server:8000/v1"}, "no path"),
         ({"sampler": "vllm", "vllm_url": "http://server:80000"}, "a scheme, a host and a port"),
+        ({"sampler": "vllm", "vllm_url": "http://[:::]:8000"}, "vllm-url"),
+        ({"sampler": "vllm", "vllm_url": "http://server:1", "temperature": 0.009}, "from 0.01 to 2"),
+        ({"sampler": "vllm", "vllm_url": "http://server:1", "temperature": 2.1}, "from 0.01 to 2"),
     ],
 )
 def test_bad_settings_are_refused(settings, message):

@@ -1,6 +1,7 @@
 """A stand-in for vLLM on loopback, which fails on request. tests/integration/test_vllm.py runs the real one."""
 
 import json
+import socket
 import threading
 from collections import defaultdict
 from contextlib import contextmanager
@@ -36,6 +37,7 @@ class Standin:
         self.model |= {"model": str(served), "quantization": "compressed-tensors", "layers": "W8A8Int8"}
         self.version, self.transfer, self.label, self.paused = "0.32.0", None, "default", False
         self.reloads, self.requests, self.change_choice, self.error = [], [], dict, 0.01
+        self.nccl_calls = []
         self.faults = defaultdict(list)
         """By path or remote method, what its next calls meet: an HTTP status, "hang", "drop", or None for no fault."""
 
@@ -65,6 +67,10 @@ class Standin:
                     [body["token_ids"]], parameters["n"], parameters["max_tokens"], 1.0, parameters["seed"], True
                 )
                 return {"choices": [self.choice(*each) for each in enumerate(rollouts)]}
+            case "/get_world_size":
+                return {"world_size": 1}
+            case _ if "weight" in path:
+                self.nccl_calls.append(path)
             case _:
                 raise AssertionError(path)
 
@@ -81,7 +87,7 @@ class Standin:
 
 
 @contextmanager
-def serving(served, policy):
+def serving(served, policy, host="127.0.0.1"):
     standin, ended, turn = Standin(served, policy), threading.Event(), threading.Lock()
 
     class Handler(BaseHTTPRequestHandler):
@@ -104,8 +110,11 @@ def serving(served, policy):
         def log_message(self, *_):
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        standin.url = f"http://127.0.0.1:{server.server_port}"
+    class Loopback(ThreadingHTTPServer):
+        address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+
+    with Loopback((host, 0), Handler) as server:
+        standin.url = f"http://{f'[{host}]' if ':' in host else host}:{server.server_port}"
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         try:
             yield standin

@@ -2,15 +2,19 @@
 
 import re
 from typing import Annotated, Literal, Self
+from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator, model_validator
 
+from qarl.errors import QarlError
 from qarl.settings import Incidental, OneOrMore, Settings
 
 MOST_SAMPLES = 1 << 16
 MOST_RESPONSES = 1 << 20
 HOST_CACHE_GIB = 2.0
-_ADDRESS = re.compile(r"https?://(([\w-]{1,63}\.)*[\w-]{1,63}|\[[\da-fA-F:]+\])(:(?P<port>\d{1,5}))?/?", re.ASCII)
+_HOST_NAME = r"([\w-]{1,63}\.)*[\w-]{1,63}"
+_IPV6_HOST = r"\[[\da-fA-F:]+\]"
+_ADDRESS = re.compile(rf"https?://({_HOST_NAME}|{_IPV6_HOST})(:(?P<port>\d{{1,5}}))?/?", re.ASCII)
 
 
 class SamplingSettings(Settings):
@@ -46,10 +50,13 @@ class SamplerSettings(Settings):
     @field_validator("vllm_url")
     @classmethod
     def _is_an_address(cls, url: str | None) -> str | None:
-        match = _ADDRESS.fullmatch(url or "")
-        if url is not None and not (match and int(match["port"] or 0) < 1 << 16):
+        if url is None:
+            return None
+        match = _ADDRESS.fullmatch(url)
+        if not match or int(match["port"] or 0) >= 2**16:
             raise ValueError("give a scheme, a host and a port with no path, such as http://localhost:8000")
-        return url and url.rstrip("/")
+        urlsplit(url)  # This raises ValueError for a malformed IPv6 address.
+        return url.rstrip("/")
 
     @model_validator(mode="after")
     def _has_a_server(self) -> Self:
@@ -58,6 +65,11 @@ class SamplerSettings(Settings):
         if self.sampler != "vllm" and self.vllm_url:
             raise ValueError("--vllm-url applies only to --sampler vllm. Add that, or leave it out.")
         return self
+
+    def check_temperature(self, temperature: float) -> None:
+        """vLLM raises a lower temperature to 0.01, so its samples would not be the learner's. It refuses one over 2."""
+        if self.sampler == "vllm" and not 0.01 <= temperature <= 2:
+            raise QarlError("vLLM needs a --temperature from 0.01 to 2. Change it, or use --sampler builtin.")
 
 
 class EngineSettings(Settings):

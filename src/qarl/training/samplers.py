@@ -9,10 +9,11 @@ import torch
 from torch import Tensor
 
 from qarl.errors import QarlError
+from qarl.integrations.vllm.nccl import NcclTransfer
 from qarl.integrations.vllm.sampler import VllmSampler
 from qarl.integrations.vllm.server import Server, ServerError
 from qarl.integrations.vllm.starting import check, how_to_start
-from qarl.integrations.vllm.transfer import FolderTransfer, NcclTransfer, Transfer
+from qarl.integrations.vllm.transfer import FolderTransfer, Transfer
 from qarl.integrations.vllm.updater import Updater
 from qarl.learn.learner import Learner
 from qarl.learn.state import LearnerState

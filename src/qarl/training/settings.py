@@ -161,6 +161,7 @@ class TrainSettings(LearnerSettings):
         make_objective(self.objective)  # It refuses a correction that does not suit the objective.
         if self.sampling.temperature == 0:
             raise QarlError("training needs a --temperature above 0: greedy samples of one prompt are all the same.")
+        self.sampler.check_temperature(self.sampling.temperature)
         if self.sampling.top_k > 0 or self.sampling.top_p < 1:
             raise QarlError(
                 "training cannot use --top-k or --top-p: the sampler would draw from another distribution than the "

@@ -29,45 +29,69 @@ class Served:
 
 
 def how_to_start(folder: ModelFolder, settings: QuantSettings, server: Server) -> str:
+    """The two commands that start a server for this run, to end an error with."""
+    return f"Start vLLM {VERSION} with:\n    {_export_command(folder, settings)}\n    {_serve_command(server)}"
+
+
+def _export_command(folder: ModelFolder, settings: QuantSettings) -> str:
     # A run folder would bring its own settings of quantization, and the model inside it does not.
     model = folder.path if local_path(folder.name) else folder.name
-    export = ["qarl", "export", model, "--out", "served", "--format", "compressed-tensors"]
+    words = ["qarl", "export", model, "--out", "served", "--format", "compressed-tensors"]
     for name, field in QuantSettings.model_fields.items():
         value = getattr(settings, name)
-        if name == "scheme" or value != field.get_default(call_default_factory=True):
-            export += [flag(name), *(value if isinstance(value, list) else [value])]
-    export += ["--plain-experts"] if folder.config.has_experts else []
-    host, _, port = server.address.netloc.rpartition(":")
-    place = ["--host", host.strip("[]"), "--port", port] if host and port.isdigit() else []
-    serve = f'VLLM_SERVER_DEV_MODE=1 vllm serve "$PWD/served" {shlex.join([*place, *SERVE_FLAGS])}'
-    return f"Start vLLM {VERSION} with:\n    {shlex.join(map(str, export))}\n    {serve}"
+        is_default = value == field.get_default(call_default_factory=True)
+        if name == "scheme" or not is_default:
+            words.append(flag(name))
+            words += value if isinstance(value, list) else [value]
+    if folder.config.has_experts:
+        words.append("--plain-experts")
+    return shlex.join(map(str, words))
+
+
+def _serve_command(server: Server) -> str:
+    flags = list(SERVE_FLAGS)
+    host, port = server.address.hostname, server.address.port
+    if host and port is not None:
+        flags = ["--host", host, "--port", str(port), *flags]
+    return f'VLLM_SERVER_DEV_MODE=1 vllm serve "$PWD/served" {shlex.join(flags)}'
 
 
 def check(server: Server, folder: ModelFolder, changes: dict[str, Any]) -> Served:
-    """`changes` is what our export adds to the model's config. Weights are not compared: all will be replaced."""
+    """Refuse a server that does not fit the run. `changes` is what our export adds to the model's config.
+
+    Weights are not compared: all will be replaced.
+    """
     try:
-        if (version := server.get("/version")["version"]).partition("+")[0] != VERSION:
+        version = server.get("/version")["version"]
+        if version.partition("+")[0] != VERSION:
             logger.warning("the server runs vLLM %.40s, and qarl is tested with %s alone.", version, VERSION)
         config = server.get("/server_info?config_format=json")["vllm_config"]
-        model = config["model_config"]
-        if (model["quantization"] == "compressed-tensors") != ("quantization_config" in changes):
-            raise ServerError(_OTHER_SCHEME)
-        # An fp8 layer would take int8 codes and round them, which the probe is too coarse to see.
-        layers = server.post("/collective_rpc", method="get_model_inspection")["results"]
-        if "Fp8" in str(layers) and "float-quantized" not in str(changes):
-            raise ServerError(_OTHER_SCHEME)
-        # vLLM tells only where its model lies. If that is out of sight, the updater's probe must do.
-        if (path := Path(model["model"], "config.json")).is_absolute() and os.access(path, os.R_OK):
-            _check_config(json.loads(path.read_bytes()), folder, changes)
-        if model["dtype"] != "torch.bfloat16":
-            raise ServerError(f"it computes in {model['dtype']}, and not in bfloat16")
-        if model["logprobs_mode"] != "processed_logprobs":
-            raise ServerError("it does not give log-probs after temperature")
-        return Served(model["max_model_len"], (config["weight_transfer_config"] or {}).get("backend"))
+        _check_model(server, config["model_config"], folder, changes)
+        transfer_config = config["weight_transfer_config"] or {}
+        return Served(config["model_config"]["max_model_len"], transfer_config.get("backend"))
     except QarlError:
         raise
     except (LookupError, TypeError, AttributeError, ValueError):
         raise ServerError(f"it does not describe itself as vLLM {VERSION} does") from None
+
+
+def _check_model(server: Server, model_config: dict[str, Any], folder: ModelFolder, changes: dict[str, Any]) -> None:
+    theirs_is_quantized = model_config["quantization"] == "compressed-tensors"
+    ours_is_quantized = "quantization_config" in changes
+    if theirs_is_quantized != ours_is_quantized:
+        raise ServerError(_OTHER_SCHEME)
+    # An fp8 layer would take int8 codes and round them, which the updater's probe is too coarse to see.
+    layers = server.post("/collective_rpc", method="get_model_inspection")["results"]
+    if "Fp8" in str(layers) and "float-quantized" not in str(changes):
+        raise ServerError(_OTHER_SCHEME)
+    # vLLM tells only where its model lies. If we cannot read it there, the probe must do.
+    config_path = Path(model_config["model"], "config.json")
+    if config_path.is_absolute() and os.access(config_path, os.R_OK):
+        _check_config(json.loads(config_path.read_bytes()), folder, changes)
+    if model_config["dtype"] != "torch.bfloat16":
+        raise ServerError(f"it computes in {model_config['dtype']}, and not in bfloat16")
+    if model_config["logprobs_mode"] != "processed_logprobs":
+        raise ServerError("it does not give log-probs after temperature")
 
 
 def _check_config(served: dict[str, Any], folder: ModelFolder, changes: dict[str, Any]) -> None:
@@ -85,14 +109,18 @@ def _check_config(served: dict[str, Any], folder: ModelFolder, changes: dict[str
 
 def _quantization(config: dict[str, Any]) -> object:
     """What decides the names, shapes and meaning of the tensors. Other keys vary with the library's version."""
-    if not (quantization := config.get("quantization_config")):
+    quantization = config.get("quantization_config")
+    if not quantization:
         return None
-
-    def numbers(side: dict[str, Any] | None) -> object:
-        return side and [side.get(key) for key in ("num_bits", "type", "symmetric", "strategy", "group_size")]
-
-    groups = [
-        (group["targets"], group.get("format"), numbers(group["weights"]), numbers(group.get("input_activations")))
-        for group in quantization.get("config_groups", {}).values()
-    ]
+    groups = []
+    for group in quantization.get("config_groups", {}).values():
+        weights = _number_format(group["weights"])
+        activations = _number_format(group.get("input_activations"))
+        groups.append((group["targets"], group.get("format"), weights, activations))
     return groups, set(quantization.get("ignore") or ())
+
+
+def _number_format(arguments: dict[str, Any] | None) -> list[Any] | None:
+    if not arguments:
+        return None
+    return [arguments.get(key) for key in ("num_bits", "type", "symmetric", "strategy", "group_size")]

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from qarl.errors import QarlError
 from qarl.integrations.vllm.generation import sample
-from qarl.integrations.vllm.server import Server, ServerError
+from qarl.integrations.vllm.server import Server, ServerError, ServerStuck
 from qarl.integrations.vllm.transfer import Transfer
 from qarl.model.folder import ModelFolder
 from qarl.records import Rollout
@@ -21,9 +21,14 @@ ATTEMPTS = 3
 UNFINISHED = "qarl-unfinished"
 """The label during an update. It outlasts one that fails, so that the next knows, in whichever process."""
 
-_PROBE = "Once upon a time, there was"
-# The mean over tokens. Other kernels on the same codes can reach a few tenths, when activations have 8 bits.
-_MOST_GAP = 1.0
+_PROBE_TEXT = "Once upon a time, there was"
+PROBE_SAMPLING = Sampling.parse({"samples": 4, "max_new_tokens": 16, "ignore_eos": True})
+# The mean over the probe's tokens. This is about twice the most that experiments/int8_sums.py finds in w8a8.
+_MOST_GAP = 0.6
+
+
+def probe_prompt(folder: ModelFolder) -> list[int]:
+    return folder.tokenizer.encode(_PROBE_TEXT)[:8]
 
 
 @dataclass
@@ -37,10 +42,13 @@ class Updater:
     has_worked: bool = False
 
     def update(self, label: str) -> str | None:
-        """Why the last attempt failed, if all did. If no update has ever worked, that is raised."""
+        """Why the last attempt failed, or None if one worked. If no update has ever worked, the cause is raised."""
         for attempt in range(1, ATTEMPTS + 1):
             try:
                 self._attempt(label)
+            except ServerStuck as error:
+                cause = str(error)
+                break
             except ServerError as error:
                 cause = str(error)
                 logger.warning("attempt %d of %d to send vLLM the weights failed: %s.", attempt, ATTEMPTS, cause)
@@ -65,9 +73,10 @@ class Updater:
 
     def _probe(self, label: str) -> None:
         """vLLM does not say if a tensor was missing or misread, so its log-probs must."""
-        prompt = self.folder.tokenizer.encode(_PROBE)[:8]
-        sampling = Sampling.parse({"samples": 4, "max_new_tokens": 16, "ignore_eos": True})
-        rollouts = sample(self.server, self.folder, prompt, 0, sampling, label)
-        gap = (torch.cat(self.score(rollouts)) - torch.cat([each.logprobs for each in rollouts])).abs().mean()
+        rollouts = sample(self.server, self.folder, probe_prompt(self.folder), 0, PROBE_SAMPLING, label)
+        ours = torch.cat(self.score(rollouts))
+        theirs = torch.cat([rollout.logprobs for rollout in rollouts])
+        gap = (ours - theirs).abs().mean()
+        # Written this way round so that NaN fails.
         if not gap <= _MOST_GAP:
             raise ServerError(f"given the same weights, its log-probs differ from ours by {gap:.2f} on average")
