@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from qarl.errors import StepFailed
+from qarl.errors import QarlError, StepFailed
 from qarl.learn.learner import Learner, Metrics
 from qarl.model.saving import save_model
 from qarl.run.folder import RunFolder
@@ -159,7 +159,7 @@ class TrainingRun:
             failure = error
         if self._ranks.any(failure is not None):
             self._save_last_whole_step()
-            raise failure or StepFailed("the callback failed on another rank. See its error there.")
+            raise failure or QarlError("the callback failed on another rank. See its error there.")
         return self._ranks.any(ends)
 
     def _finish(self) -> None:
