@@ -104,8 +104,8 @@ def a_loop_of_ones_own_saves_and_is_refused_different_advantages(out, patch):
 
 
 def a_gradient_is_not_finite(out, patch):
-    add = Masters.add
-    patch.setattr(Masters, "add", lambda self, name, grad, *rows: add(self, name, grad / (not SECOND), *rows))
+    buffer = Masters.buffer
+    patch.setattr(Masters, "buffer", lambda self, name: buffer(self, name).add_(math.inf if SECOND else 0))
     [row] = train(MODEL, out, steps=1, reward=reward("every_other")).metrics
     assert (row["updates/applied"], row["updates/skipped"]) == (0, 1)
 
