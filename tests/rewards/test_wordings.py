@@ -43,6 +43,10 @@ $\boxed{7}$ million tons == 7000000
 \boxed{\sqrt{49} \text{ million}} != 7
 The answer is 7k. == 7000
 The answer is $7M. == 7 million
+The answer is seven million. == 7,000,000
+The answer is seven million. != 7
+The answer is $7m. != 7
+Answer: 7 (million) != 7
 The answer is 7bn. != 7
 The answer is 3 dozen. == 36
 The answer is 3 lakh. == 300000
@@ -80,6 +84,9 @@ It takes 6 full hours to get there. == 6 hours
 It is a 6-hour trip. == 6 hours
 The answer is 6 because it rains. == 6 hours
 The answer is 6 exactly. == 6 hours
+So t = 6 works. == 6 hours
+The answer is 6 apples. != 6 hours
+\boxed{4:00 \text{ PM}} == 4 PM
 The answer is 6 in all. == 6 hours
 The answer is 6 hours 30 minutes. != 6 hours
 The answer is 6 hours and 30 minutes. != 6
@@ -125,6 +132,8 @@ The answer is 8 cents. != $8
 The answer is €8. != $8
 The answer is 8 dollars. == \$8
 The answer is $8 per hour. == 8 dollars
+She earns \boxed{\$8} over two weeks. == \$8
+It is \boxed{4:00} p.m. == 4:00
 She pays $8 more. == \$8
 The answer is £8. == 8 pounds
 The answer is 8%. != 8 dollars
@@ -158,6 +167,9 @@ The answer is 8 or one hundred. != 8
 The answer is 8 or a dozen. != 8
 The answer is 8 apples or nine apples. != 8
 The answer is 8 hours or 9 hours. != 8
+The answer is 8, nine or ten. != 8
+The answer is eight, or maybe 9. != 9
+\boxed{90}, or 1.5 hours. == 90
 The answer is 8 to nine. != 8
 The answer is 8 and a half. != 8
 It is either 8 or nine. != 8
@@ -203,6 +215,7 @@ WORDS = r"""
 \boxed{ram ox} != ox ram
 \boxed{on} != no
 \boxed{no} != on
+\boxed{fi} != if
 \boxed{\text{on}} != \text{no}
 \boxed{\text{it is}} != \text{is it}
 \boxed{a cat} != a act
@@ -263,6 +276,10 @@ B or C != C
 (B) or (C) != C
 b or c != C
 B/C != C
+[B] or [C] != C
+"B" or "C" != C
+The answer is B. Actually, A is too small. == B
+\boxed{\{A, C\}} == AC
 It is either B or C. != C
 It is B, or maybe C. != C
 It is option B or option C. != C

@@ -53,6 +53,7 @@ _MARKER = re.compile(
 _NUMBERED_STEP = re.compile(r"(?<=\n)\d+[.)] +\S")
 _OR = re.compile(r", ?(?:or )?| or ")
 _AND = re.compile(r",? (?:and|or) |, ?")
+_SPELLED_OUT = re.compile(rf"{numerals.IN_WORDS}(?=[.!]|\s*$)")
 _SENTENCE_END = re.compile(r"[.!](?:\s|$)|\n")
 
 # What may follow a number as its magnitude and unit: "million dollars", "km/h", "p.m.", "miles an hour".
@@ -60,7 +61,7 @@ _UNIT_WORD = (
     rf"(?:[ap]\.m\b\.?|an?(?= (?:second|minute|hour|day|week|month|year)\b)|in(?=\^|[²³]|\.?$)|(?:sq|cu)\."
     rf"|(?!(?:{units.FUNCTION_WORDS}|[a-z]{{3,}}ly)\b)[^\W\d_]{{1,20}}+|°[CF]?|¢)(?:\^\{{?-?\d\}}?)?"
 )
-_UNIT = re.compile(rf"(?i:[ -]?{_UNIT_WORD}(?:[ /-]{_UNIT_WORD}){{0,4}})?")
+_UNIT = re.compile(rf"(?i:(?: \(|[ -])?{_UNIT_WORD}(?:[ /-]{_UNIT_WORD}){{0,4}})?")
 _SMALLER_UNIT = re.compile(r",?(?: and)? \d+ (?:min|sec|inch|in\b|oz|ounce|cent|cm|month)[a-z]*")
 
 # A second candidate: "5 or six", "5, but it could be 6", "5. No, six". It must end its clause, unlike "or one of them".
@@ -71,11 +72,12 @@ HEDGING = (
     rf"(?:{_HEDGE})[ ,]{{1,2}}(?:(?:{_HEDGE}|{_HEDGE_FILLER})[ ,]{{1,2}}){{0,4}})"
 )
 _RIVAL = re.compile(
-    rf"(?:{HEDGING}| {{1,2}}to | {{1,2}}and )(?P<value>{numerals.IN_WORDS}|-?[$€£¥₹]?(?:\d++/\d++|{_NUMBER})%?)"
+    rf"(?:{HEDGING}| {{1,2}}to | {{1,2}}and |, (?={numerals.IN_WORDS},? or )|/(?=[a-z]))"
+    rf"(?P<value>{numerals.IN_WORDS}|-?[$€£¥₹]?(?:\d++/\d++|{_NUMBER})%?)"
     rf"(?! (?:decimal|significant|d\.?p|s\.?f))(?P<unit>{_UNIT.pattern})"
-    r"(?= ?(?:[.,;!?)\n]|$|or\b|if\b|I\b|depending|too\b|instead|as well))"
+    r"(?= ?(?:[.,;!?)\n]|$|or\b|if\b|I\b|depending|too\b|instead|as well|because|since|in total|in all))"
 )
-_RIVAL_BEFORE = re.compile(rf"(?P<value>{numerals.IN_WORDS})(?P<unit>)(?<!half) or (?:maybe |perhaps |possibly )?$")
+_RIVAL_BEFORE = re.compile(rf"(?P<value>{numerals.IN_WORDS})(?P<unit>)(?<!half),? or (?:maybe |perhaps |possibly )?$")
 _BOX_CLOSING = re.compile(r"\}?(?:\$\$?|\s?\\[)\]])?")
 
 
@@ -108,6 +110,8 @@ def final_answer(response: str, parts: int = 1, words: bool = False) -> Answer |
         after_box = latex.without_emphasis(text[end_of_boxes : end_of_boxes + 200])
         answer = _answer(boxed, parts, "", _BOX_CLOSING.sub("", after_box, count=1))
         return replace(answer, is_boxed=True) if answer else None
+    if markers and (spelled := _SPELLED_OUT.match(tail, markers[-1].end())) and " and " not in spelled[0]:
+        return Answer(str(numerals.value_of_words(spelled[0])))
     found = marked or _unmarked(tail)
     if not found:
         return None
@@ -176,7 +180,11 @@ def _answer(candidates: list[str], parts: int, before: str, after: str) -> Answe
 
 
 def _as_answer(rival: re.Match[str] | None) -> Answer | None:
-    return Answer(with_currency(rival["value"]), rival["unit"]) if rival else None
+    if rival is None:
+        return None
+    value = rival["value"]
+    in_digits = str(numerals.value_of_words(value)) if value[0].isalpha() else with_currency(value)
+    return Answer(in_digits, rival["unit"])
 
 
 def _after_marker(text: str, marker: re.Match[str], parts: int) -> list[re.Match[str]]:

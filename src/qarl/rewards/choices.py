@@ -17,10 +17,11 @@ _LONE_CAPITAL = re.compile(_CAPITAL)
 _OPTION_TEXT = r"(?:[.:]? (?:(?!\b(?:[A-J]|not|neither|than|both|because|since|but|so)\b)(?!\. )[^\n]){1,40}?)"
 _LABEL_AHEAD = r"(?=(?i:option |choice )?\(?[A-J](?:\)|[.:] \S| \(| - ))"
 _NEXT_OPTION = re.compile(
-    rf"(?:(?P<hedge>{HEDGING}| ?/ ?| and/or |或者?)|,? and |[,;、] ?| ?[&和] ?| |(?<=\))"
+    rf"(?:(?P<hedge>{HEDGING}| ?[/|] ?| and/or | vs\.? |或者?)|,? and |[,;、] ?| ?[&和] ?| |(?<=\))"
     rf"|{_OPTION_TEXT}(?:(?P<hedge_after_text>{HEDGING})|,? and |[,;] ){_LABEL_AHEAD}){_OPTION}"
 )
-_REJECTED_NEXT = re.compile(r" (?:is\b|was\b|would\b|does|(?:are|were) (?:not|wrong|incorrect|false|both wrong))")
+_REJECTED_AFTER = re.compile(r" (?:(?:is|are|was|were) (?:both )?(?:not|too|wrong|incorrect|false)|fail|do(?:es)?n)")
+_SINGULAR_VERB = re.compile(r" (?:is|was|would|does)\b")
 _REJECTED_BEFORE = re.compile(r"\b(?:not|nor|neither|than) (?:option |choice )?\(?$")
 _JOINED_LETTERS = re.compile(r"[A-J]{2,10}(?![\w'’-])")
 
@@ -75,7 +76,7 @@ def final_choice(response: str, several: bool = False) -> Letters:
         return _options_at(text, start)[0]
     if len(labels) == 1:
         return _options_at(text, labels[0].start(1))[0]
-    if _JOINED_LETTERS.fullmatch(text.rstrip(".")) or len(text) <= 3:
+    if _JOINED_LETTERS.fullmatch(text.rstrip(".")) or _FIRST_OPTION.fullmatch(text.rstrip(".")):
         return _options_at(text, 0)[0]
     return _last_options(_LABEL.sub("", text))
 
@@ -143,13 +144,16 @@ def _options_at(text: str, start: int) -> tuple[Letters, int]:
         letters.add(option["letter"].upper())
         is_hedged |= bool(option["hedge"] or option["hedge_after_text"])
         end = option.end()
+    # In "B, and A is too small", the later letter starts another statement.
+    if _REJECTED_AFTER.match(text, end) or (_SINGULAR_VERB.match(text, end) and not is_hedged):
+        return frozenset(first["letter"].upper()), end
     if is_hedged and len(letters) > 1:
         return frozenset(), end
-    if _REJECTED_NEXT.match(text, end):
-        return frozenset(first["letter"].upper()), end  # As in "B, and A is too small".
     return frozenset(letters), end
 
 
 def _plain(text: str) -> str:
     text = latex.without_text_commands(latex.with_plain_spaces(latex.without_emphasis(text)))
-    return re.sub("  +", " ", latex.without_delimiters(text))
+    text = re.sub(r"\\[{}]", "", latex.without_delimiters(text))
+    text = re.sub(r"""[\["“]([A-J])[\]"”]""", r"(\1)", text)
+    return re.sub("  +", " ", text)

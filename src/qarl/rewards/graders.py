@@ -1,13 +1,14 @@
 """The math grader: numbers and words are compared here, and formulas are left to math-verify."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from fractions import Fraction
 
 from qarl.rewards import answers, latex, numerals, thinking, units
 from qarl.rewards.answers import Answer
 from qarl.rewards.choices import grade_choice, reference_letters
 from qarl.rewards.formulas import Comparison
+from qarl.rewards.quantities import Quantity, read_quantity, with_magnitude_letter, with_unit_letter
 
 MAX_ANSWER_LENGTH = 2000
 """Longer text is no one's answer, and the limit bounds the time of every pattern below."""
@@ -15,49 +16,14 @@ MAX_ANSWER_LENGTH = 2000
 Verdict = bool | Comparison | None
 """Right or wrong; or what a worker must compare to find out; or None for a response with no answer."""
 
-_CURRENCY = re.compile(r"\\?([$€£¥₹])")
-_NOISE = re.compile(r"\\! ?|(?<!\d)\*\*|\*\*(?!\d)|\\(?:left|right)\b")
-_AS_LATEX = {"−": "-", "{,}": ",", "π": r"\pi ", "≤": r"\le ", "≥": r"\ge ", "∞": r"\infty ", "∪": r"\cup "}
-
-# The ways in which a unit ends an answer.
-_POWER = r"(?:\^\{?-?\d\}?|[²³])?"
-_IN_TEXT_COMMANDS = rf"(?: ?/? ?\\(?:text|mathrm|mbox) ?\{{(?! ?[ie] ?\}})[^{{}}\d]*\}}{_POWER}){{1,4}}"
-_IN_BRACKETS = rf" \((?:[A-Za-z][A-Za-z /]+|[mgs]){_POWER}\)"
-_DEGREES = r" ?(?:\^ ?\{?\\circ\}?|°) ?[CF]?"
-_MARKED_UNIT = re.compile(rf"(?<=[\w}})])(?:{_IN_TEXT_COMMANDS}|{_IN_BRACKETS}|{_DEGREES})$")
-_ABBREVIATION = r"[ckm]m|[km]g|ft|in|mi|m[lL]|lb|oz|hr|sq\.?|bn|(?i:[ap]\.?m)|[百千万亿¢]"
-_WORD_AFTER_SPACE = r"(?<= )(?:[A-Za-z]{3,}|mn|ms|yd|yr|[kKMG][BWJV]|Hz|eV|AD|BC)"
-_UNIT_IN_WORDS = re.compile(rf"(?<=\d) ?(?:{_ABBREVIATION}|{_WORD_AFTER_SPACE})(?:[ /][A-Za-z]+){{0,3}}{_POWER}$")
-# A single letter could be a variable, so it is a unit only where the reference is a number.
-_UNIT_LETTER = re.compile(rf"(?<=\d)(?: ?[mgshL]| [NJWVK])(?:/[sh])?{_POWER}$")
-_MAGNITUDE_LETTERS = {"k": 10**3, "K": 10**3, "M": 10**6, "B": 10**9}
-
 _IN_BASE = re.compile(r"(\d+)_\{?(\d+)\}?")
 _EQUALS = re.compile(r"(?<![<>!])=|≈|\\approx")
 _LETTERS = r"[^\W\d_]"
-# Two letters are a product such as xy, unless one is an o or a word follows.
-_FIRST_WORD = rf"{_LETTERS}{{3,}}|[A-Za-z]o|[Oo][a-z]|(?!ln |pi ){_LETTERS}{{1,2}}(?= {_LETTERS}{{2}})"
+# Two letters are a product such as xy, unless they spell a common word, or another word follows.
+_COMMON_PAIR = r"[A-Za-z]o|[Oo][a-z]|i[fnst]|[bhmw]e|u[ps]"
+_FIRST_WORD = rf"{_LETTERS}{{3,}}|{_COMMON_PAIR}|(?!ln |pi ){_LETTERS}{{1,2}}(?= {_LETTERS}{{2}})"
 _WORDS = re.compile(rf"(?:{_FIRST_WORD})(?:[ '-]{_LETTERS}+)*")
 _MATH_WORDS = re.compile(r"\b(?:a?(?:sin|cos|tan)h?|sec|csc|cot|log|ln|exp|sqrt|pi|inf|infinity|oo|mod|and|or)\b")
-
-
-@dataclass(frozen=True)
-class _Quantity:
-    """An answer, with what does not bear on its value taken out of its text."""
-
-    text: str
-    magnitude: Fraction
-    """What a word such as "million" multiplies it by."""
-    unit: str
-
-    @property
-    def number(self) -> numerals.Number | None:
-        number = numerals.read_number(self.text)
-        return number.times(self.magnitude) if number else None
-
-    @property
-    def formula(self) -> str:
-        return self.text if self.magnitude == 1 else rf"({self.text}) \cdot {self.magnitude}"
 
 
 def grade_math(response: str, answer: str) -> Verdict:
@@ -66,61 +32,62 @@ def grade_math(response: str, answer: str) -> Verdict:
     answer = boxed[-1] if boxed else answer.rpartition("####")[2]
     if len(answer) > MAX_ANSWER_LENGTH:
         answer = ""
-    reference = _read(Answer(answer.replace("$,$", ", ")))
+    reference = read_quantity(Answer(answer.replace("$,$", ", ")))
     if re.fullmatch(r"\(?[A-J]\)?", reference.text):
         return grade_choice(response, reference.text)
 
     verdict = _grade_value(response, reference)
+    # The reference may also be options: several, as in "BD", or one with its text, as in "C. 12".
     letters = reference_letters(answer)
-    label = re.fullmatch(r"\(?[A-J][.):] +(?!.*\b[A-J][.):])(.+)", latex.without_text_commands(answer).strip())
+    label = re.fullmatch(r"\(?[A-J][.):] *(?!.*\b[A-J][.):] )(.+)", latex.without_text_commands(answer).strip())
     if verdict is True or not letters:
         return verdict
     if len(letters) > 1 and not _is_an_order(response, reference.text):
         choice = grade_choice(response, answer)
         return verdict if choice is None else choice
-    if label:  # As in "C. 12": the letter decides, and otherwise the value.
+    if label:
         choice = grade_choice(response, answer)
-        return _grade_value(response, _read(Answer(label[1]))) if choice is None else choice
+        return _grade_value(response, read_quantity(Answer(label[1]))) if choice is None else choice
     return verdict
 
 
 def _is_an_order(response: str, reference: str) -> bool:
     """Options are listed in alphabetical order. Letters in any other, such as CBAD, may be a ranking."""
     found = answers.final_answer(response, words=True)
-    texts = (reference, _read(found).text if found and len(found.text) < 30 else "")
+    texts = (reference, read_quantity(found).text if found and len(found.text) < 30 else "")
     return any(re.fullmatch("[A-J]{3,}", text) and list(text) != sorted(text) for text in texts)
 
 
-def _grade_value(response: str, reference: _Quantity) -> Verdict:
+def _grade_value(response: str, reference: Quantity) -> Verdict:
     is_words = bool(_WORDS.fullmatch(reference.text))
     found = answers.final_answer(response, answers.count_parts(reference.text), is_words)
     if found is None:
         # The response may be the reference itself, in a form that is not recognized as an answer.
         text = thinking.conclusion(response)
-        is_copy = reference.text and len(text) <= MAX_ANSWER_LENGTH and _read(Answer(text)) == reference
+        is_copy = reference.text and len(text) <= MAX_ANSWER_LENGTH and read_quantity(Answer(text)) == reference
         return True if is_copy else None
     if not reference.text or len(found.text) > MAX_ANSWER_LENGTH:
         return False
 
-    candidate = _read(found)
-    if found.is_boxed and reference.magnitude == 1 and _read(Answer(found.text)).formula == reference.text:
+    candidate = read_quantity(found)
+    if found.is_boxed and reference.magnitude == 1 and read_quantity(Answer(found.text)).formula == reference.text:
         # In "\boxed{2.2} million tons", the question has asked for millions.
         candidate = replace(candidate, magnitude=Fraction(1))
-    if reference.number is None and (candidate.unit or _UNIT_LETTER.search(candidate.text) or " " in reference.text):
-        reference = _with_unit_letter(reference)
+    if " " in reference.text or with_unit_letter(candidate).unit:
+        # A reference of "6m" is algebra, unless the response has a unit too.
+        reference = with_unit_letter(reference)
     if reference.number is not None:
         wants_fraction = "/" in reference.text or "frac" in reference.text
         candidate = replace(candidate, text=_result(candidate.text, wants_fraction))
-        candidate = _with_magnitude_letter(_with_unit_letter(candidate))
-        rival = found.rival or answers.rival_within(found.text)
-        if rival and _is_second_candidate(rival, candidate):
-            return False
-    if units.differ(_stated_unit(reference), _stated_unit(candidate)):
+        candidate = with_unit_letter(with_magnitude_letter(candidate))
+    if _offers_another_value(found, candidate):
+        return False
+    if units.differ(reference.stated_unit, candidate.stated_unit):
         return False
     return _compare(reference, candidate)
 
 
-def _compare(reference: _Quantity, candidate: _Quantity) -> Verdict:
+def _compare(reference: Quantity, candidate: Quantity) -> Verdict:
     if reference.formula == candidate.formula:
         return True
     if reference.number and candidate.number:
@@ -141,55 +108,17 @@ def _compare(reference: _Quantity, candidate: _Quantity) -> Verdict:
     return Comparison(reference.formula, formula)
 
 
-def _read(answer: Answer) -> _Quantity:
-    text = answers.with_currency(answer.text)
-    currency = " ".join(dict.fromkeys(_CURRENCY.findall(text)))
-    text = _NOISE.sub("", _CURRENCY.sub("", latex.with_plain_spaces(text)))
-    for symbol, command in _AS_LATEX.items():
-        text = text.replace(symbol, command)
-    text = re.sub(r"√(\d+)", r"\\sqrt{\1}", text)
-    text = " ".join(text.split()).rstrip(". ")
-    if latex.is_text_command(text):
-        text = latex.without_text_commands(text).strip().rstrip(".")
-
-    unit = answer.unit
-    for pattern in (_MARKED_UNIT, _MARKED_UNIT, _UNIT_IN_WORDS):  # Twice, as in 30^\circ \text{C}.
-        if match := pattern.search(text):
-            text, unit = text[: match.start()], f"{match[0]} {unit}"
-    unit = " ".join(latex.without_text_commands(unit).split()).strip("()")
-    magnitude, unit = numerals.split_magnitude(unit)
-    if re.match(r"per ?cent\b", unit) and not text.endswith("%"):
-        text += "%"
-    return _Quantity(text, magnitude, f"{currency} {unit}".strip())
-
-
-def _with_unit_letter(quantity: _Quantity) -> _Quantity:
-    """Read `19m` as 19 metres."""
-    letter = _UNIT_LETTER.search(quantity.text)
-    if not letter or not numerals.read_number(quantity.text[: letter.start()]):
-        return quantity
-    return replace(quantity, text=quantity.text[: letter.start()], unit=f"{letter[0]} {quantity.unit}")
-
-
-def _with_magnitude_letter(quantity: _Quantity) -> _Quantity:
-    """Read `5k` as 5,000."""
-    if re.fullmatch(r"[\d.,]+[kKMB]", quantity.text):
-        return replace(quantity, text=quantity.text[:-1], magnitude=Fraction(_MAGNITUDE_LETTERS[quantity.text[-1]]))
-    return quantity
-
-
-def _stated_unit(quantity: _Quantity) -> str:
-    return "%" if quantity.text.endswith("%") else quantity.unit
-
-
-def _is_second_candidate(rival: Answer, candidate: _Quantity) -> bool:
-    """Whether it is another value, as in "5 or six", and not the same one again, as in "120 minutes, or 2 hours"."""
-    other = _read(rival)
-    in_words = numerals.read_words(rival.text)
-    number = in_words.times(other.magnitude) if in_words else other.number
-    if not number or not candidate.number or units.differ(candidate.unit, other.unit):
+def _offers_another_value(found: Answer, candidate: Quantity) -> bool:
+    """True of "5 or six". False where the same value is given again, as in "120 minutes, or 2 hours"."""
+    rival = found.rival or (answers.rival_within(found.text) if candidate.number else None)
+    if rival is None:
         return False
-    return not numerals.is_restatement(candidate.number, number)
+    other = read_quantity(rival)
+    # A box often leaves its unit out.
+    is_converted = units.differ(candidate.unit, other.unit) or (found.is_boxed and other.unit and not candidate.unit)
+    if is_converted or not candidate.number or not other.number:
+        return False
+    return not numerals.is_restatement(candidate.number, other.number)
 
 
 def _result(text: str, wants_fraction: bool) -> str:

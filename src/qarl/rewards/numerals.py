@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from fractions import Fraction
 
 MAGNITUDES: dict[str, int | Fraction] = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6}
-MAGNITUDES |= {"billion": 10**9, "trillion": 10**12, "quadrillion": 10**15, "mn": 10**6, "bn": 10**9}
+MAGNITUDES |= {"billion": 10**9, "trillion": 10**12, "quadrillion": 10**15, "mil": 10**6, "mn": 10**6, "bn": 10**9}
 MAGNITUDES |= {"lakh": 10**5, "crore": 10**7, "百": 100, "千": 10**3, "万": 10**4, "亿": 10**8}
 MAGNITUDES |= {"tenth": Fraction(1, 10), "hundredth": Fraction(1, 100), "thousandth": Fraction(1, 1000)}
 _MAGNITUDE = re.compile(rf"[ -]?({'|'.join(MAGNITUDES)})s?(?![a-z]|[米克瓦])", re.IGNORECASE)
@@ -77,10 +77,8 @@ def read_number(text: str) -> Number | None:
     return None
 
 
-def read_words(text: str) -> Number | None:
-    """The value of a number in words."""
-    if not re.fullmatch(IN_WORDS, text):
-        return None
+def value_of_words(text: str) -> Fraction:
+    """The value of text that matches `IN_WORDS`."""
     words = re.findall("[a-z]+", text.lower())
     total = group = Fraction(0)  # A group is what "thousand" or "million" multiplies.
     for word in words:
@@ -89,8 +87,8 @@ def read_words(text: str) -> Number | None:
             group = (group or Fraction(1)) * factor
             if factor >= 1000:
                 total, group = total + group, Fraction(0)
-    sign = -1 if words[0] in ("minus", "negative") else 1
-    return Number(sign * (total + group))
+    sign = -1 if text.lower().startswith(("minus", "negative")) else 1
+    return sign * (total + group)
 
 
 def split_magnitude(words: str) -> tuple[Fraction, str]:

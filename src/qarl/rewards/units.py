@@ -9,7 +9,7 @@ FUNCTION_WORDS = (
     "a|about|after|again|ago|all|also|although|altogether|an|and|are|as|at|away|be|because|before|but|by|can|could|did|"
     "do|does|each|either|for|from|had|has|have|hence|here|i|if|in|indeed|into|is|it|its|left|maybe|must|no|not|now|of|"
     "on|or|overall|perhaps|remain|remains|should|since|so|than|that|the|then|there|therefore|these|this|though|thus|to|"
-    "too|total|was|we|were|when|where|which|while|who|will|with|would|you"
+    "too|total|was|we|were|when|where|which|while|who|will|with|would|you|works|holds|gives|means"
 )
 """The words after a number are its unit up to the first of these."""
 
@@ -28,6 +28,7 @@ _RESPELLINGS = {
     r"%|\bper cent\b": " percent ",
     r"/|\b(?:an?|each|every)(?= \w)": " per ",
     r"\bamps?\b": "ampere",
+    r"\bpersons?\b": "people",
     r"\bkmph\b": "kph",
     r"\bsq\b": "square",
     r"\bcu\b": "cubic",
@@ -37,7 +38,7 @@ _RESPELLINGS = {
 }
 _CURRENCIES = {"dollar", "euro", "yen", "rupee", "cent"}
 _TEMPERATURES = {"celsius", "fahrenheit", "kelvin"}
-_OWN_MEASURES = _CURRENCIES | _TEMPERATURES | {"a.m", "p.m"}
+_OWN_MEASURES = _CURRENCIES | _TEMPERATURES | {"a.m", "p.m", "ad", "bc"}
 _POWERS = {"square": 2, "cubic": 3}
 _TOKEN = re.compile(r"([ap]\.m|[^\W\d_]+) ?(?:\^\{?(-?\d))?", re.IGNORECASE)
 
@@ -54,16 +55,29 @@ def differ(first: str, second: str) -> bool:
         # The nouns are what is measured, or a direction: "km north" is not "km south".
         nouns_differ = bool(first_nouns and second_nouns) and not first_nouns & second_nouns
         return nouns_differ or not _same_measures(first_measures, second_measures)
+    if first_measures or second_measures:
+        # Against a unit of measure, only a plural such as "apples" counts as a unit. Other words are just prose.
+        counted = second if first_measures else first
+        return bool(re.search(r"s\b", counted)) and not first_nouns & second_nouns
     return not first_nouns & second_nouns
 
 
 def _same_measures(first: dict[str, int], second: dict[str, int]) -> bool:
+    if "dollar" in first and "dollar" in second:
+        return True
+    first, second = _without_stray_dollar(first), _without_stray_dollar(second)
     names = first.keys() | second.keys()
     if names & _CURRENCIES:
         return first.keys() & _CURRENCIES == second.keys() & _CURRENCIES  # $5 answers "5 dollars an hour".
     if {"degree": 1} in (first, second) and len(names - _TEMPERATURES) == 1:
         return True  # 30° answers "30 °C".
     return first == second
+
+
+def _without_stray_dollar(measures: dict[str, int]) -> dict[str, int]:
+    """Before another unit, as in "$5 cm$", the sign only opens mathematics."""
+    others = {name: power for name, power in measures.items() if name != "dollar"}
+    return others if any(power > 0 for power in others.values()) else measures
 
 
 def _read(text: str) -> tuple[dict[str, int], set[str]]:
@@ -86,8 +100,6 @@ def _read(text: str) -> tuple[dict[str, int], set[str]]:
                 power = 1
             else:
                 nouns.add(re.sub(r"(?:ies|ie|y|es|e|s)$", "", part))
-    if any(power > 0 for name, power in measures.items() if name != "dollar"):
-        del measures["dollar"]  # It opened mathematics, as in "$5 cm$".
     return dict(measures), nouns
 
 

@@ -30,7 +30,7 @@ _TIMEOUTS_BEFORE_PROBE = 3
 _MIN_PATIENCE = 2.0
 """Once the run is asked to stop, a call gets this many seconds, or twice the longest that a good one has taken."""
 
-_TEXT_USED_AS_MESSAGES = re.compile(r"string indices must be|'str' object has no attribute '(get|items|keys)'")
+_TEXT_USED_AS_MESSAGES = re.compile(r"string ind(ices|ex) |'str' object has no attribute '(get|items|keys)'")
 _MESSAGES_USED_AS_TEXT = re.compile(r"'list' object has no attribute|expected string or bytes-like object")
 
 
