@@ -10,7 +10,8 @@ from typing import Any
 
 import qarl
 from experiments.jobs import WORK, Result
-from qarl.data.loading import DataSettings, load_evaluation
+from qarl.data.loading import load_evaluation
+from qarl.data.settings import DataSettings
 
 Row = dict[str, Any]
 

@@ -3,11 +3,16 @@
 import argparse
 import sys
 
-from experiments import band, comparison, tables, word_problems
+from experiments import band, comparison, low_bit, tables, word_problems
 from experiments.jobs import work_through
 from qarl import QarlError
 
-STUDIES = {"comparison": comparison.plan, "band": band.plan, "word-problems": word_problems.plan}
+STUDIES = {
+    "comparison": comparison.plan,
+    "band": band.plan,
+    "low-bit": low_bit.plan,
+    "word-problems": word_problems.plan,
+}
 
 
 def main() -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from itertools import compress
 from statistics import fmean, stdev
 
-from experiments import band, comparison, word_problems
+from experiments import band, comparison, low_bit, word_problems
 from experiments.analysis import paired_gain, time_to
 from experiments.jobs import ROOT, Result, result
 
@@ -133,6 +133,28 @@ def _word_problems() -> Rows:
             yield [label, "**gain**", "", *(_gain(before[grader], after[grader]) for grader in graders)]
 
 
+def _low_bit() -> Rows:
+    yield ["scheme", "band", "before", "after", "each seed", "dropped in the second update", "largest mismatch"]
+    for arm, (scheme, band_name) in low_bit.ARMS.items():
+        runs = [run for seed in low_bit.SEEDS if (run := result(low_bit.learning_name(arm, seed)))]
+        if not runs:
+            yield [f"`{scheme}`", band_name, MISSING]
+            continue
+        before, after = ([100 * run[low_bit.ACCURACY][end][1] for run in runs] for end in (0, -1))
+        dropped = [share for run in runs for share in run["band/dropped_later"] if share is not None]
+        mismatch = max(gap or 0 for run in runs for gap in run["mismatch/max_abs"])
+        each = ", ".join(f"{value:.1f}" for value in after)
+        figures = [f"{fmean(before):.1f}", f"**{fmean(after):.1f}**", each, f"{fmean(dropped):.0%}", f"{mismatch:g}"]
+        yield [f"`{scheme}`", band_name, *figures]
+
+
+def _auto_band() -> Rows:
+    yield ["band", *(f"lr {rate_text(rate)}" for rate in low_bit.STILL_AND_MOVING)]
+    for band_name in ("fixed", "auto"):
+        runs = [result(low_bit.dropping_name(band_name, rate)) for rate in low_bit.STILL_AND_MOVING]
+        yield [f"`{band_name}`", *(f"{fmean(run['band/dropped_later']):.0%}" if run else MISSING for run in runs)]
+
+
 def _by_steps() -> Rows:
     yield ["MAWPS problems", "count", "untrained", "trained", "gain"]
     runs = [result(word_problems.control_name(who, "mawps")) for who in ("untrained", "trained")]
@@ -159,6 +181,8 @@ TABLES = {
     "training": _training,
     "band-lengths": _band_lengths,
     "band-learning": _band_learning,
+    "low-bit": _low_bit,
+    "auto-band": _auto_band,
     "word-problems": _word_problems,
     "by-steps": _by_steps,
 }

@@ -1,15 +1,30 @@
+import json
 import math
+import os
 import shutil
 import signal
 import subprocess
 import sys
+import time
 import tomllib
 from pathlib import Path
 
 import pytest
 import tiny
 import torch
-from training.runs import HELD_OUT, PROBLEMS, REWARDS, SHORT, flags, metrics, outcome, reward, train, write_rows
+from training.runs import (
+    HELD_OUT,
+    PROBLEMS,
+    REWARDS,
+    SHORT,
+    flags,
+    metrics,
+    outcome,
+    responses,
+    reward,
+    train,
+    write_rows,
+)
 
 import qarl
 from qarl.cli import main
@@ -202,3 +217,47 @@ def test_a_recipes_inputs_are_found_beside_it_or_else_in_the_working_folder(tiny
     )
     qarl.train("project/recipe.toml", **SHORT)
     assert "eval/products/accuracy" in metrics("run")[-1]
+
+
+def test_a_run_keeps_the_date_that_its_template_first_wrote(tiny_model, tmp_path):
+    model = shutil.copytree(tiny_model(), tmp_path / "model")
+    tiny.make_tokenizer('{{ strftime_now("%j %H:%M:%S.%f") }}' + tiny.TEMPLATE).save_pretrained(model)
+    for steps in (1, 2):
+        run = train(model, tmp_path / "run", steps=steps, log_tokens=True)
+    assert len({tuple(row["prompt_ids"][:19]) for row in responses(run)}) == 1
+
+
+@pytest.mark.parametrize("first_release", [True, False])
+def test_data_that_is_read_in_a_new_way_resumes_only_a_run_from_before(tiny_model, tmp_path, caplog, first_release):
+    rows = [row | {"table": "a | b\n1 | 2\n3 | 4"} for row in PROBLEMS]
+    record = train(tiny_model(), tmp_path, steps=1).path / "qarl.json"
+    if first_release:
+        fingerprints = json.loads(record.read_text())["fingerprints"]
+        del fingerprints["began"]
+        tiny.edit_json(record, fingerprints=fingerprints)
+        with pytest.raises(qarl.QarlError, match="has changed"):
+            train(tiny_model(), tmp_path, data=PROBLEMS[1:])
+        assert len(train(tiny_model(), tmp_path, data=rows).metrics) == 2
+        assert "reads the training data differently" in caplog.text
+    else:
+        with pytest.raises(qarl.QarlError, match="has changed"):
+            train(tiny_model(), tmp_path, data=rows)
+
+
+def test_numerics_that_a_resuming_command_leaves_out_are_the_runs(tiny_model, tmp_path):
+    train(tiny_model(), tmp_path, steps=1, tbpo_band="auto")
+    assert 'tbpo_band = "auto"' in (train(tiny_model(), tmp_path).path / "config.toml").read_text()
+    with pytest.raises(qarl.QarlError, match="--tbpo-band was 'auto'"):
+        train(tiny_model(), tmp_path, tbpo_band="fixed")
+
+
+def test_a_signal_ends_the_wait_for_a_reward_that_hangs(tiny_model, tmp_path):
+    def hangs_in_step_two(completions, trainer_state, parent=os.getpid(), **_):  # noqa: B008
+        if trainer_state.global_step:
+            os.kill(parent, signal.SIGTERM)
+            time.sleep(600)
+        return [index % 2 for index in range(len(completions))]
+
+    with pytest.raises(SystemExit, match="143"):
+        train(tiny_model(), tmp_path, reward=hangs_in_step_two, reward_timeout=500)
+    assert (tmp_path / "checkpoints/step-000001").exists()

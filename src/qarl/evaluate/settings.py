@@ -5,7 +5,7 @@ from typing import Any
 
 from pydantic import Field
 
-from qarl.data.loading import DataSettings
+from qarl.data.settings import DataSettings
 from qarl.errors import QarlError
 from qarl.rewards.settings import GRADERS, RewardSettings
 from qarl.run.identity import stored_settings

@@ -14,6 +14,7 @@ from qarl.errors import QarlError
 from qarl.rewards.check import check_reward
 from qarl.rewards.rewarder import Rewarder
 from qarl.run.folder import RunFolder
+from qarl.run.identity import stored_settings
 from qarl.run.logs import Row
 from qarl.run.notes import notes_shown
 from qarl.settings import user_path
@@ -64,8 +65,10 @@ def run_training(settings: TrainSettings, callback: Callback | None = None) -> t
 
 def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: Ranks) -> tuple[Run, Examples]:
     needs_answer = settings.rewards.needs_answer
-    training = load_training(settings.data, needs_answer)
-    evaluation = load_evaluation(settings.data, needs_answer, training)
+    # Data that a run has already trained on is not refused by a check that is newer than the run.
+    resuming = bool(stored_settings(user_path(settings.run.out)))
+    training = load_training(settings.data, needs_answer, resuming=resuming)
+    evaluation = load_evaluation(settings.data, needs_answer, training, resuming=resuming)
     warn_of_overlap(training, evaluation)
 
     # The data's sources are added later, since rows from Python are first written into the folder.

@@ -130,11 +130,15 @@ def _encode(
     data_was_reread: bool,
 ) -> tuple[Encoded, dict[str, Encoded]]:
     room = prompt_room(model.config.positions, settings.sampling.max_new_tokens)
-    now = changes.first_date(folder)
-    problems = encode_problems(training, model.tokenizer, settings.prompts, room, now=now)
+    encode = partial(
+        encode_problems,
+        tokenizer=model.tokenizer,
+        settings=settings.prompts,
+        limit=room,
+        now=changes.first_date(folder),
+        resuming=bool(folder.saved_steps()),
+    )
+    problems = encode(training)
     explain = partial(new_encodings, training, model.tokenizer, settings.prompts)
     changes.check_prompts(folder, settings.loop.model, problems, data_was_reread, explain)
-    sets = {}
-    for name, problem_set in evaluation.items():
-        sets[name] = encode_problems(problem_set, model.tokenizer, settings.prompts, room, now=now)
-    return problems, sets
+    return problems, {name: encode(problem_set) for name, problem_set in evaluation.items()}

@@ -9,7 +9,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import Field, field_serializer, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
-from qarl.data.loading import DataSettings
+from qarl.data.settings import DataSettings
 from qarl.errors import QarlError
 from qarl.learn.objectives import make_objective
 from qarl.learn.settings import LearnerSettings
