@@ -259,5 +259,5 @@ def test_a_signal_ends_the_wait_for_a_reward_that_hangs(tiny_model, tmp_path):
         return [index % 2 for index in range(len(completions))]
 
     with pytest.raises(SystemExit, match="143"):
-        train(tiny_model(), tmp_path, reward=hangs_in_step_two, reward_timeout=500)
+        train(tiny_model(), tmp_path, reward=hangs_in_step_two, reward_timeout=60)
     assert (tmp_path / "checkpoints/step-000001").exists()
