@@ -14,7 +14,6 @@ from qarl.training.settings import TrainSettings
 STUB = Path(__file__).parents[1] / "src/qarl/__init__.pyi"
 TEMPLATE = '''\
 # Written by docs/make_signatures.py. Change the settings' fields, and run that script.
-# ruff: noqa: E501
 # fmt: off
 import os
 from collections.abc import Callable, Sequence

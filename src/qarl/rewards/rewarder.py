@@ -6,7 +6,7 @@ import os
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -26,6 +26,8 @@ logger = logging.getLogger(__name__)
 
 _RESERVED_NAMES = ("mean", "failures", "timeouts", "none", "no_answer", "overlong")
 """`reward/NAME` is one of qarl's own metrics for each of these."""
+
+_WAKE_SECONDS = 0.5
 
 OutcomeTable = dict[str, list[Outcome]]
 """For each reward, by name, its outcome for each response."""
@@ -134,7 +136,9 @@ class Rewarder:
 
     def collect(self, pending: Sequence[Pending]) -> Rewards:
         """Wait for submitted batches, and join them in order. Raises `StepFailed` if they teach nothing."""
-        table: OutcomeTable = {name: [] for name in self._scorers}
+        table: _WAKE_SECONDS = 0.5
+
+OutcomeTable = {name: [] for name in self._scorers}
         penalties: list[float] = []
         for part in pending:
             penalties += part.penalties
@@ -226,6 +230,10 @@ class Rewarder:
 
 
 def _wait(outcomes: Sequence[PendingOutcome]) -> list[Outcome]:
+    futures = [outcome for outcome in outcomes if isinstance(outcome, Future)]
+    # Wake now and then: Python handles a signal only while this thread runs, and a wait need not be woken by one.
+    while wait(futures, timeout=_WAKE_SECONDS).not_done:
+        pass
     return [outcome.result() if isinstance(outcome, Future) else outcome for outcome in outcomes]
 
 
