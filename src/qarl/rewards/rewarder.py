@@ -136,9 +136,7 @@ class Rewarder:
 
     def collect(self, pending: Sequence[Pending]) -> Rewards:
         """Wait for submitted batches, and join them in order. Raises `StepFailed` if they teach nothing."""
-        table: _WAKE_SECONDS = 0.5
-
-OutcomeTable = {name: [] for name in self._scorers}
+        table: OutcomeTable = {name: [] for name in self._scorers}
         penalties: list[float] = []
         for part in pending:
             penalties += part.penalties
