@@ -12,6 +12,9 @@ if TYPE_CHECKING:
 PAGE_SIZE = 16
 """Tokens in a page of the cache. `kPageSize` in csrc/kernels.h must be the same."""
 
+OUTDATED = "model.outdated"
+"""An empty file in a run folder, while a checkpoint is newer than its model/."""
+
 Message = dict[str, Any]
 Prompt = str | list[Message]
 
@@ -37,7 +40,7 @@ class Sequence:
     """One for each of `token_ids`, true where the token is trained. If it is left out, all are."""
 
     def __post_init__(self) -> None:
-        if not self.mask:
+        if len(self.mask) == 0:
             object.__setattr__(self, "mask", [True] * len(self.token_ids))
 
 

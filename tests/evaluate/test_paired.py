@@ -73,6 +73,9 @@ def test_a_runs_gain_is_that_of_eval_against_its_first_model(learned, tiny_model
     assert figures["difference"] == last["eval/twice/gain"] > 0
     assert figures["problems"] == figures["paired_problems"] == last["eval/twice/problems"] == 12
 
+    assert main(["eval", command[3], "--against", command[1], *command[4:], "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["sets"]["twice"]["difference"] == -figures["difference"]
+
     assert main(command) == 0
     shown = capsys.readouterr()
     assert f"n = 12: {figures['difference']:+.3f} in mean reward" in shown.out
@@ -85,6 +88,12 @@ def test_a_runs_last_line_gives_n_and_the_difference_and_calls_no_reward_accurac
     assert shown.splitlines()[-1].startswith("Mean reward on twice: ")
     assert f"n = 12. Paired difference: {learned.metrics[-1]['eval/twice/gain']:+.3f}" in shown.splitlines()[-1]
     assert "accuracy" not in shown.lower() and "(wrong)" not in shown
+
+
+def test_another_temperature_is_not_taken_for_a_gain(tiny_model, tmp_path):
+    settings = {"lr": 0, "eval_data": HELD_OUT}
+    assert train(tiny_model(), tmp_path, steps=1, **settings).metrics[-1]["eval/held-out/gain"] == 0
+    assert "eval/held-out/gain" not in train(tiny_model(), tmp_path, eval_samples=2, **settings).metrics[-1]
 
 
 def test_a_run_keeps_what_it_evaluated(tiny_model, tmp_path):

@@ -87,7 +87,7 @@ def test_only_masked_tokens_are_trained_each_by_its_own_advantage(tiny_model, lo
     short, long = bench.rollouts((3, 6))
     mask = torch.tensor([True, False, False, True, True, False])
     # Where a token was not sampled, its log-prob means nothing.
-    long = replace(long, mask=mask.tolist(), logprobs=long.logprobs.where(mask, math.nan))
+    long = replace(long, mask=mask, logprobs=long.logprobs.where(mask, math.nan))
     advantages = [torch.tensor([1.0, 0, -2]), torch.tensor([0.5, 9, 9, -1, 2, 9])]
     first, second = (-logprobs(bench.model, each) * a for each, a in zip((short, long), advantages, strict=True))
     expected = bench.gradient_of((first.mean() + second[mask].mean()) / 2)
@@ -146,6 +146,39 @@ def test_a_faulty_loss_is_named_and_adds_no_gradient(tiny_model, loss, message):
     assert not bench.gradient().any()
 
 
+@pytest.mark.parametrize("loss", ["grpo", reinforce])
+def test_an_interrupted_backward_leaves_no_part_of_a_gradient(tiny_model, monkeypatch, loss):
+    bench, backward, calls = Bench(tiny_model(), micro_batch_tokens=1, lr=0), torch.Tensor.backward, []
+
+    def interrupted(tensor):
+        calls.append(None)
+        if len(calls) == 3:
+            raise KeyboardInterrupt
+        backward(tensor)
+
+    monkeypatch.setattr(torch.Tensor, "backward", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        bench.update(bench.rollouts(), loss=loss)
+    for _ in range(2):
+        bench.update(bench.rollouts(), loss=loss)
+    assert torch.equal(*bench.gradients)
+
+
+def test_a_loss_with_no_finite_gradient_is_named_and_skipped(tiny_model, caplog):
+    def unstable(logprobs, *_):
+        return logprobs.sqrt().mean()
+
+    assert step(qarl.Learner(tiny_model()), 0, loss=unstable)["updates/skipped"] == 1
+    assert "the objective unstable has a NaN" in caplog.text
+
+
+def test_a_model_named_by_a_relative_path_is_found_from_any_folder(tiny_model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tiny_model().parent)
+    learner = qarl.Learner(tiny_model().name, lora_rank=2)
+    monkeypatch.chdir(tmp_path)
+    assert fingerprint(qarl.Learner(learner.save("saved")).policy) == fingerprint(learner.policy)
+
+
 def test_bad_arguments_are_refused_by_their_cause(tiny_model):
     bench = Bench(tiny_model())
     rollouts = bench.rollouts((2, 3, 4, 5))
@@ -181,13 +214,15 @@ def test_a_saved_learner_is_the_policy_and_goes_on_in_every_bit(tiny_model, tmp_
     for number in range(2):
         step(learner, number)
         learner.save(tmp_path / "saved")
-        (tmp_path / f"saved/note-{number}.txt").write_text("mine")
+        for name in (f"model-note-{number}.safetensors", f"checkpoints/note-{number}"):
+            (tmp_path / "saved" / name).write_text("mine")
     assert fingerprint(qarl.load(tmp_path / "saved")) == fingerprint(learner.policy)
     resumed = qarl.Learner(tmp_path / "saved")
     assert step(resumed, 2) == step(learner, 2)
     assert all(map(torch.equal, resumed.state.local_tensors(), learner.state.local_tensors()))
     resumed.save(tmp_path / "saved")
-    assert len(list(tmp_path.glob("saved/note-*"))) == 2
+    assert len(list(tmp_path.glob("saved/**/*note-*"))) == 4
+    assert len(list(tmp_path.glob("saved/checkpoints/step-*"))) == 1
     assert transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "saved").config.model_type == "llama"
 
 

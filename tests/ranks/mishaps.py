@@ -85,6 +85,18 @@ def a_loss_of_ones_own_fails_in_a_later_update(out, patch):
     assert all(row["updates/applied"] and row["mismatch/max_abs"] == 0 for row in metrics(out))
 
 
+def an_advantage_of_ones_own_is_random_and_then_fails(out, patch):
+    calls = []
+
+    def mine(rewards):
+        calls.append(None)
+        return rewards + SECOND / (len(calls) < 2 or not SECOND)
+
+    with pytest.raises(QarlError, match="the advantage mine raised ZeroDivisionError"):
+        train(MODEL, out, advantage=mine)
+    assert (out / "checkpoints/step-000001").exists()
+
+
 def a_callback_raises(out, patch):
     with pytest.raises(ZeroDivisionError if SECOND else QarlError):
         train(MODEL, out, callback=lambda row: 1 / (not SECOND) < 0)

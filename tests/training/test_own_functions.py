@@ -142,3 +142,23 @@ def test_whatever_ends_a_run_its_last_whole_step_is_saved(tiny_model, tmp_path, 
     for ours, theirs in zip(resumed.metrics, unbroken.metrics, strict=True):
         assert {key: value for key, value in ours.items() if not key.startswith("time/")}.items() <= theirs.items()
         assert ours.keys() == theirs.keys()
+
+
+def test_a_divergence_saves_the_step_before_it(tiny_model, tmp_path, monkeypatch):
+    optim_step, rates = qarl.Learner.optim_step, iter([1e-3, 1e-3, 1e30])
+    monkeypatch.setattr(qarl.Learner, "optim_step", lambda learner, lr: optim_step(learner, next(rates, lr)))
+    with pytest.raises(qarl.QarlError, match="diverged at step 3"):
+        train(tiny_model(), tmp_path / "broken", **LEARNS)
+    assert saved_steps(tmp_path / "broken") == [2]
+    assert weights(train(tiny_model(), tmp_path / "broken", **LEARNS)) == weights(
+        train(tiny_model(), tmp_path / "whole", **LEARNS)
+    )
+
+
+def test_a_model_that_is_older_than_the_last_checkpoint_is_loaded_with_a_warning(tiny_model, tmp_path, caplog):
+    train(tiny_model(), tmp_path, steps=1)
+    with pytest.raises(ZeroDivisionError):
+        train(tiny_model(), tmp_path, steps=3, callback=lambda row: 1 / 0)
+    qarl.load(tmp_path)
+    qarl.load(train(tiny_model(), tmp_path, steps=3))
+    assert caplog.text.count("older than its last checkpoint") == 1

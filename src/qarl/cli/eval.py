@@ -8,7 +8,7 @@ from typing import Any
 from qarl.cli.flags import add_flags, given
 from qarl.cli.tables import describe_difference, show, table
 from qarl.evaluate.sets import evaluate_sets
-from qarl.evaluate.settings import EvalSetSettings, resolve, resolve_other
+from qarl.evaluate.settings import EvalSetSettings, resolve, resolve_pair
 
 _LEFT_OUT = {"data", "eval_data", "overlong_tokens", "overlong_penalty"}
 
@@ -38,11 +38,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     flags = given(args, EvalSetSettings.fields())
-    settings = resolve(args.model, flags)
-    against = None
-    if args.against is not None:
-        against = args.against, resolve_other(args.against, settings, flags)
-    result = evaluate_sets(args.model, settings, against)
+    if args.against is None:
+        result = evaluate_sets(args.model, resolve(args.model, flags))
+    else:
+        settings, other_settings = resolve_pair(args.model, args.against, flags)
+        result = evaluate_sets(args.model, settings, (args.against, other_settings))
     if args.json:
         print(json.dumps(result))
     else:

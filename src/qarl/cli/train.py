@@ -106,7 +106,9 @@ def _describe_set(name: str, figures: dict[str, Any]) -> str:
     graded = figures["measure"] == "accuracy"
 
     def number(value: float | None) -> str:
-        return "none" if value is None else f"{value:.1%}" if graded else f"{value:.3f}"
+        if value is None:
+            return "none"
+        return f"{value:.1%}" if graded else f"{value:.3f}"
 
     line = f"{'Accuracy' if graded else 'Mean reward'} on {name}: "
     if figures["before"] is not None:

@@ -47,15 +47,17 @@ def paired_difference(before: Scores, after: Scores) -> Difference | None:
     weights: list[float] = [len(after[key]) for key in shared]
     mean = fmean(differences, weights)
 
-    # Agresti and Min's adjustment adds two imagined problems: half a full gain, half a full loss, and a tie.
+    # Agresti and Min's adjustment: add an imagined tie, and the largest gain and loss at half a problem each.
     # Without them, a few problems that all agree would give an interval of no width.
     scores = [score for key in shared for score in before[key] + after[key]]
-    full = max(scores) - min(scores) or 1.0
-    typical = fmean(weights)
-    differences += [full, -full, 0.0]
-    weights += [typical / 2, typical / 2, typical]
-    center = fmean(differences, weights)
-    variance = fmean([(each - center) * (each - center) for each in differences], weights)
-    count = sum(weights) / fmean(weights[:-3], weights[:-3])
+    largest = max(scores) - min(scores) or 1.0
+    one_problem = fmean(weights)
+    adjusted = [*differences, 0.0, largest, -largest]
+    adjusted_weights = [*weights, one_problem, one_problem / 2, one_problem / 2]
+    center = fmean(adjusted, adjusted_weights)
+    variance = fmean([(each - center) * (each - center) for each in adjusted], adjusted_weights)
+
+    # Kish's effective count, which is the plain count when all problems have equally many responses.
+    count = sum(adjusted_weights) / fmean(weights, weights)
     half = Z_95 * math.sqrt(variance / count)
     return Difference(mean, (min(center - half, mean), max(center + half, mean)), len(shared))

@@ -62,6 +62,8 @@ def evaluate_sets(
             rewarder.check(problem_set.problems)
         first = _Candidate(model, settings, sets)
         second = _Candidate(*against, sets) if against else None
+        if second and second.settings.prompts != settings.prompts:
+            logger.warning("each model is asked with its own prompt settings, and those differ.")
         evaluations = first.evaluate(rewarder)
         others = second.evaluate(rewarder) if second else {}
 
@@ -117,9 +119,11 @@ def _comparison(ours: Evaluation, other: Evaluation) -> dict[str, Any]:
     """In accuracy, or in mean reward where the reward does not say what is correct."""
     by_accuracy = ours.rewards.has_accuracy
     difference = paired_difference(other.scores(by_accuracy), ours.scores(by_accuracy))
-    return {
-        "against": _figures(other),
-        "difference": difference and difference.mean,
-        "difference_interval": difference and list(difference.interval),
-        "paired_problems": difference.problems if difference else 0,
+    figures = {"against": _figures(other), "difference": None, "difference_interval": None, "paired_problems": 0}
+    if difference is None:
+        return figures
+    return figures | {
+        "difference": difference.mean,
+        "difference_interval": list(difference.interval),
+        "paired_problems": difference.problems,
     }

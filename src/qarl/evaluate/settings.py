@@ -66,7 +66,10 @@ def resolve(model: str, given: dict[str, Any]) -> EvalSetSettings:
     return settings
 
 
-def resolve_other(other: str, settings: EvalSetSettings, given: dict[str, Any]) -> EvalSetSettings:
-    """For --against. It is measured as the first model is, but a run keeps its own quantization and prompts."""
+def resolve_pair(model: str, other: str, given: dict[str, Any]) -> tuple[EvalSetSettings, EvalSetSettings]:
+    """For --against. Both are measured as the first run among them is, but a run keeps its quantization and prompts."""
+    leader = other if stored_settings(user_path(other)) and not stored_settings(user_path(model)) else model
+    shared = resolve(leader, given)
     names = PolicySettings.fields()
-    return settings.changed(**inherited(other, names, only(given, names)))
+    flags = only(given, names)
+    return shared.changed(**inherited(model, names, flags)), shared.changed(**inherited(other, names, flags))

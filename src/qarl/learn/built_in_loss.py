@@ -51,14 +51,14 @@ class BuiltInLoss:
                 losses = self._losses(passes, useful, noise_kl, logprobs)
             return losses.loss.sum() / normalizer
 
-        has_gradient = passes.backward(trained, loss_of)
+        passes.backward(trained, loss_of)
         total = sum(map(float, passes.gather(trained, values).values()))
         dropped = passes.gather(trained, outside_band).values()
         metrics: dict[str, float | None] = {
             "loss": total / normalizer,
             "band/dropped": fmean(map(bool, dropped)) if trained else 0.0,
         }
-        return Outcome(has_gradient, passes.gather(trained, logprobs), metrics)
+        return Outcome(passes.gather(trained, logprobs), metrics)
 
     def _losses(self, passes: Passes, batch: list[Example], noise_kl: float, seen: dict[Example, Tensor]) -> Losses:
         """One micro-batch's losses. Its log-probs are added to `seen`."""

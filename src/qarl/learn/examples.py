@@ -41,12 +41,12 @@ def make_examples(sequences: Iterable[Sequence], advantages: Any, config: ModelC
         if not isinstance(sequence, Sequence):
             raise QarlError(f"rollouts holds {sequence!r:.60}. Give a flat list of what `policy.generate` returned.")
     try:
-        count = len(advantages)
+        advantages = list(advantages)
     except TypeError:
         raise QarlError(f"advantages cannot be {advantages!r:.60}. Give one for each rollout.") from None
-    if count != len(sequences):
+    if len(advantages) != len(sequences):
         raise QarlError(
-            f"there are {len(sequences)} rollouts and {count} advantages. Give one for each rollout: "
+            f"there are {len(sequences)} rollouts and {len(advantages)} advantages. Give one for each rollout: "
             "flatten a [groups, samples] tensor first."
         )
     examples = []

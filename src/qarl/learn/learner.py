@@ -4,6 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -28,11 +29,21 @@ from qarl.model.transformer import Transformer
 from qarl.records import Sequence
 from qarl.run.identity import digest
 from qarl.sample.policy import Policy, given_settings
-from qarl.sample.policy_settings import inherited
 
 logger = logging.getLogger(__name__)
 
 Metrics = dict[str, float | None]
+
+
+@dataclass
+class _Sampled:
+    """What later updates need of the weights that sampled the last rollouts, once the learner has moved on."""
+
+    version: int | None = None
+    codes: list[PackedWeight] | None = None
+    """To count the codes that have flipped since."""
+    model: Transformer | None = None
+    """To compute old log-probs. It is kept only when the sampler's are not the learner's."""
 
 
 class Learner:
@@ -48,9 +59,7 @@ class Learner:
             start = saved.Start(model)
         else:
             given = given_settings(model, scheme, settings)
-            self._settings = LearnerSettings.parse(inherited(model, LearnerSettings.fields(), given))
-            if "objective" not in given:
-                self._settings = saved.without_stored_code(self._settings)
+            self._settings = saved.settings_for(model, given)
             start = saved.find_start(model, self._settings)
 
         with launched_ranks(self._settings.hardware.device) as ranks:
@@ -64,11 +73,7 @@ class Learner:
 
         self._passes = Passes(self.state, self._settings.update, ranks)
         self._loaded: dict[str, NamedFunction] = {}
-        self._has_gradient = False
-        # Of the weights that sampled the last rollouts:
-        self._sampled_version: int | None = None
-        self._sampled_codes: list[PackedWeight] | None = None
-        self._sampled_model: Transformer | None = None
+        self._sampled = _Sampled()
 
     def forward_backward(
         self,
@@ -91,7 +96,6 @@ class Learner:
         self._set_old_logprobs(stale)
 
         outcome = objective.backward(self._passes, examples)
-        self._has_gradient |= outcome.has_gradient
         gap = self._measure_mismatch(outcome.logprobs)
         return {
             "loss": None,
@@ -113,20 +117,19 @@ class Learner:
         elif not (isinstance(lr, Real | Tensor) and 0 <= lr < math.inf):
             raise QarlError(f"lr cannot be {lr!r:.60}. Give a number of 0 or more.")
         self._steps += 1
-        if self._sampled_codes is None:
-            self._sampled_codes = self.state.sampler_model().weights.codes()
-        if not self.expects_exact and self._sampled_version == self.state.version:
-            # Further updates on the same rollouts need the old log-probs, and the sampler's will not do.
-            self._sampled_model = self.state.learner_model()
+        if self._sampled.codes is None:
+            self._sampled.codes = self.state.sampler_model().weights.codes()
+        if not self.expects_exact and self._sampled.version == self.state.version:
+            self._sampled.model = self.state.learner_model()
 
-        had_gradient, self._has_gradient = self._has_gradient, False
+        had_gradient = self.state.has_gradient
         norm = self.state.update(float(lr)) if had_gradient else 0.0
         skipped = not math.isfinite(norm)
         return {
             "grad_norm": None if skipped else norm,
             "updates/applied": int(had_gradient and not skipped),
             "updates/skipped": int(skipped),
-            "weights/flipped": self.state.sampler_model().weights.flipped_since(self._sampled_codes),
+            "weights/flipped": self.state.sampler_model().weights.flipped_since(self._sampled.codes),
             "lr": float(lr),
         }
 
@@ -151,18 +154,16 @@ class Learner:
     def _note_version(self, examples: list[Example]) -> None:
         """Let go of earlier weights once rollouts of other weights arrive."""
         versions = [self.state.version if example.version is None else example.version for example in examples]
-        if versions and max(versions) != self._sampled_version:
-            self._sampled_version = max(versions)
-            self._sampled_codes = None
-            self._sampled_model = None
+        if versions and max(versions) != self._sampled.version:
+            self._sampled = _Sampled(max(versions))
 
     def _set_old_logprobs(self, stale: list[Example]) -> None:
         """An exact sampler's log-probs are the learner's old ones, so they need no pass of their own."""
         for example in stale:
             example.old_logprobs = example.rollout_logprobs
-        if self._sampled_model is not None:
-            known = [example for example in stale if example.version == self._sampled_version]
-            for example, logprobs in zip(known, self._passes.score(self._sampled_model, known), strict=True):
+        if self._sampled.model is not None:
+            known = [example for example in stale if example.version == self._sampled.version]
+            for example, logprobs in zip(known, self._passes.score(self._sampled.model, known), strict=True):
                 example.old_logprobs = logprobs
 
     def _measure_mismatch(self, logprobs: dict[Example, Tensor]) -> dict[str, float]:

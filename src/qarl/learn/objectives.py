@@ -89,7 +89,7 @@ def tbpo(
 
 PPO = Band(low=0.8, high=1.2)
 OBJECTIVES = {
-    "tbpo": tbpo(),
+    "tbpo": tbpo(),  # `make_tbpo` makes it again with the bounds of the settings.
     "grpo": Objective(PPO),
     "dual-clip": Objective(replace(PPO, negative_high=3.0)),
     "dapo": Objective(replace(PPO, high=1.28), average="tokens", dynamic_sampling=True),

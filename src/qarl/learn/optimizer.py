@@ -71,8 +71,11 @@ class Optimizer:
                 self._step_adamw(names, lr, weight_decay, excess)
             if self._muon:
                 self._step_muon(lr, excess)
-        torch._foreach_zero_(grads)
+        self.zero_grad()
         return norm
+
+    def zero_grad(self) -> None:
+        torch._foreach_zero_(self._grads(list(self._parameters)))
 
     def _step_muon(self, lr: float, excess: float) -> None:
         muon_update(

@@ -1,5 +1,6 @@
 """Forward and backward passes over a list of examples, in micro-batches, with each rank taking its share."""
 
+import logging
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -13,12 +14,13 @@ from qarl.learn.state import LearnerState
 from qarl.model.packing import micro_batches, own_share, response_logprobs
 from qarl.model.transformer import Transformer
 
+logger = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Outcome:
     """What one `forward_backward` did, on all ranks together."""
 
-    has_gradient: bool
     logprobs: dict[Example, Tensor]
     """The learner's log-probs of each example that it ran."""
     metrics: dict[str, float | None]
@@ -44,20 +46,25 @@ class Passes:
         return [everyones[example] for example in examples]
 
     @torch.enable_grad()
-    def backward(self, examples: list[Example], loss_of: Callable[[list[Example]], Tensor | None]) -> bool:
-        """Add the gradient of each micro-batch's loss, unless that is None. False if all were None."""
+    def backward(self, examples: list[Example], loss_of: Callable[[list[Example]], Tensor | None]) -> None:
+        """Add the gradient of each micro-batch's loss, unless that is None."""
         losses = (loss for loss in map(loss_of, self._own_batches(examples)) if loss is not None)
-        has_gradient = False
-        while True:
-            loss = next(losses, None)
+        has_begun = False
+        try:
             # A backward sums gradients across ranks, so all take part for as long as any has one to run.
-            if not self.ranks.any(loss is not None):
-                return has_gradient
-            has_gradient = True
-            if loss is None:
-                self.state.masters.idle()
-            else:
-                loss.backward()
+            while self.ranks.any((loss := next(losses, None)) is not None):
+                has_begun = self.state.has_gradient = True
+                if loss is None:
+                    self.state.masters.idle()
+                else:
+                    loss.backward()
+        except BaseException:
+            if has_begun:
+                # Part of a gradient cannot be taken back out, and a second try would count that part twice.
+                self.state.optimizer.zero_grad()
+                self.state.has_gradient = False
+                logger.warning("the backward was interrupted, so all gradient since the last update is dropped.")
+            raise
 
     def gather(self, examples: list[Example], own: dict[Example, Tensor]) -> dict[Example, Tensor]:
         """Every rank's results, from each rank's own."""

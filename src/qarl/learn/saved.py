@@ -2,9 +2,11 @@
 
 import logging
 import os
+import re
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import torch
 from pydantic_core import to_jsonable_python
@@ -13,12 +15,13 @@ from qarl.errors import QarlError
 from qarl.learn.objectives import OBJECTIVES
 from qarl.learn.settings import LearnerSettings
 from qarl.learn.state import LearnerState
-from qarl.model.folder import ModelFolder, local_path
+from qarl.model.folder import ModelFolder
 from qarl.model.saving import save_model
 from qarl.run import files
 from qarl.run.checkpoints import Checkpoints
 from qarl.run.identity import RECORD, Identity, stored_settings
 from qarl.run.origin import describe_origin, first_model
+from qarl.sample.policy_settings import inherited
 from qarl.settings import user_path
 from qarl.user_code import UNREPEATABLE, function_name
 
@@ -27,6 +30,8 @@ logger = logging.getLogger(__name__)
 _REMEDY = "Free some space, or name another folder."
 # A checkpoint fits only a learner with the same values of these.
 _SHAPING = ("optimizer", "lora_rank")
+# What an earlier save wrote, and the next may write under another name.
+_WEIGHT_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|step-\d+")
 
 
 @dataclass(frozen=True)
@@ -56,11 +61,19 @@ def find_start(model: str | os.PathLike[str], settings: LearnerSettings) -> Star
     return Start(first_model(Identity.read(path), needs_first_weights), path / "checkpoints")
 
 
-def without_stored_code(settings: LearnerSettings) -> LearnerSettings:
-    """A file that a folder names is never run unasked, so keep only its function's name."""
+def settings_for(model: str | os.PathLike[str], given: dict[str, Any]) -> LearnerSettings:
+    """`given`, and a folder's own values of the rest."""
+    names = set(LearnerSettings.fields())
+    # A schedule belongs to its rate, and a correction to its objective.
+    if "lr" in given:
+        names -= {"warmup_steps", "decay_steps", "min_lr"}
+    if "objective" in given:
+        names -= {"correction"}
+    settings = LearnerSettings.parse(inherited(model, names, given))
     objective = settings.objective.objective
-    if objective in OBJECTIVES:
+    if "objective" in given or objective in OBJECTIVES:
         return settings
+    # A file that a folder names is never run unasked, so keep only its function's name.
     return settings.changed(objective=UNREPEATABLE + function_name(objective))
 
 
@@ -101,17 +114,18 @@ def _refuse_to_replace(path: Path, needed: ModelFolder | None) -> None:
     is_saved_learner = (path / RECORD).is_file() and not Identity.read(path).is_run
     if any(path.iterdir()) and not is_saved_learner:
         raise QarlError(f"{path} holds other files than a saved learner's. Name a new or empty folder.")
-    if needed and (source := local_path(needed.name)) and source.resolve().is_relative_to(path):
+    if needed and needed.path.resolve().is_relative_to(path):
         raise QarlError(f"{path} holds the model that this learner began with, and still needs. Name another folder.")
 
 
 def _keep_other_files(old: Path, new: Path) -> None:
     """Copy what the user has added to an earlier save."""
     for entry in old.iterdir() if old.exists() else []:
-        is_weights = entry.match("model*.safetensors") or entry.name == "model.safetensors.index.json"
-        if is_weights or (new / entry.name).exists():
+        if entry.name == "checkpoints":
+            _keep_other_files(entry, new / entry.name)
+        elif _WEIGHT_FILES.fullmatch(entry.name) or (new / entry.name).exists():
             continue
-        if entry.is_dir() and not entry.is_symlink():
+        elif entry.is_dir() and not entry.is_symlink():
             shutil.copytree(entry, new / entry.name, symlinks=True)
         else:
             shutil.copy2(entry, new / entry.name, follow_symlinks=False)

@@ -21,6 +21,8 @@ class LearnerState:
         self.ranks = ranks
         self.version = 0
         """The number of updates that have been applied."""
+        self.has_gradient = False
+        """Whether a backward has run since the last update."""
 
         update = settings.update
         self._sampler_plan = make_plan(folder.config, settings.quant)
@@ -52,6 +54,7 @@ class LearnerState:
         """Apply the gradient, and give its norm. If that is not finite, nothing has changed."""
         # Count it first, so that masters whose update fails half-way are not taken for the last version's.
         self.version += 1
+        self.has_gradient = False
         norm = self.optimizer.step(lr)
         if math.isfinite(norm):
             self.requantize()

@@ -5,6 +5,7 @@ That takes two passes: a forward for the log-probs, and then a forward and backw
 gradient to the weights. The kernels give both passes the same bits.
 """
 
+import logging
 from collections.abc import Mapping
 from typing import Any
 
@@ -15,6 +16,8 @@ from qarl.learn.examples import Example, loss_arguments, padded
 from qarl.learn.losses import kl_estimate
 from qarl.learn.passes import Outcome, Passes
 from qarl.learn.user_functions import NamedFunction
+
+logger = logging.getLogger(__name__)
 
 
 class UserLoss:
@@ -27,7 +30,7 @@ class UserLoss:
 
     def backward(self, passes: Passes, examples: list[Example]) -> Outcome:
         if not examples:
-            return Outcome(False, {}, {})
+            return Outcome({}, {})
         model, reference = passes.state.learner_model(), passes.state.reference
         logprobs = passes.score(model, examples)
         reference_logprobs = None if reference is None else padded(passes.score(reference, examples))
@@ -44,8 +47,8 @@ class UserLoss:
             batch_logprobs = torch.cat(passes.forward(model, batch))
             return batch_logprobs @ torch.cat([gradients[example] for example in batch])
 
-        has_gradient = passes.backward(list(gradients), loss_of)
-        return Outcome(has_gradient, dict(zip(examples, logprobs, strict=True)), metrics)
+        passes.backward(list(gradients), loss_of)
+        return Outcome(dict(zip(examples, logprobs, strict=True)), metrics)
 
     @torch.enable_grad()
     def _evaluate(
@@ -72,7 +75,10 @@ class UserLoss:
             penalty = self.kl_coef * _mean_over_responses(kl_estimate(reference_logprobs - logprobs), mask)
             penalty.backward()
             total += penalty.item()
-        return logprobs.grad.where(mask, 0), {"loss": total} | metrics
+        gradient = logprobs.grad.where(mask, 0)
+        if logprobs.isfinite().all() and not gradient.isfinite().all():
+            logger.warning("%s has a NaN or infinite gradient at finite log-probs. Check it.", self.function.label)
+        return gradient, metrics | {"loss": total}
 
     def _check(self, result: Any) -> tuple[Tensor, dict[str, float | None]]:
         loss, metrics = result if isinstance(result, tuple) and len(result) == 2 else (result, {})

@@ -3,6 +3,7 @@
 Only JSON, safetensors and tokenizer files are read, so nothing in a model runs as code.
 """
 
+import logging
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,6 +16,9 @@ from qarl.model.families import read_config
 from qarl.model.files import local_path, read_json
 from qarl.model.stored_weights import StoredWeights
 from qarl.model.tokenizer import LoadedTokenizer, load_tokenizer
+from qarl.records import OUTDATED
+
+logger = logging.getLogger(__name__)
 
 
 class ModelFolder:
@@ -24,7 +28,7 @@ class ModelFolder:
         """`model` is a model folder, a run folder, or a hub name with an optional `@REVISION`."""
         self.name = str(model)
         local = local_path(model)
-        self.path = _model_in(local) if local else hub.download(self.name)
+        self.path = _model_in(local.absolute()) if local else hub.download(self.name)
         self.commit = None if local else self.path.name
         """The hub's commit that all files come from. None for a local folder."""
         if (self.path / "adapter_config.json").exists():
@@ -100,6 +104,12 @@ def _model_in(path: Path) -> Path:
         raise QarlError(
             f"the run in {path} has no model yet. Run its command again to finish it, "
             "or make a model of a checkpoint: qarl export RUN --checkpoint last --out FOLDER"
+        )
+    if (path / OUTDATED).exists():
+        logger.warning(
+            "%s was extended and then stopped, so its model/ is older than its last checkpoint. For that one, use "
+            "qarl export RUN --checkpoint last --out FOLDER",
+            path,
         )
     return path / "model"
 

@@ -16,6 +16,7 @@ from pydantic_core import to_jsonable_python
 
 from qarl.distributed.ranks import ALONE, Ranks, T
 from qarl.errors import QarlError
+from qarl.records import OUTDATED
 from qarl.run import files
 from qarl.run.checkpoints import Checkpoints
 from qarl.run.identity import CONFIG, RECORD, Identity
@@ -115,7 +116,7 @@ class RunFolder:
         self._identity = replace(self._identity, fingerprints={**self._identity.fingerprints, name: value})
 
     def add_settings(self, make: Callable[[], Mapping[str, Any]]) -> None:
-        """Settings that `restore` makes once the folder is marked as a run, since making them may write files in it."""
+        """Have `restore` call `make` for more settings to record. It may write files: the folder is a run by then."""
         self._late_settings = make
 
     def restore(self, tensors: Mapping[str, Tensor]) -> dict[str, Any] | None:
@@ -177,6 +178,7 @@ class RunFolder:
         with files.writing(self._checkpoints.folder):
             if step not in self.saved_steps():
                 self._checkpoints.save(step, tensors, state, score)
+                self.ranks.on_first(self._mark_model_outdated)
             elif score is not None and step not in self.ranks.on_first(self._checkpoints.scores):
                 self.ranks.on_first(lambda: self._checkpoints.amend(step, state, score))
             self.ranks.on_first(lambda: self._checkpoints.prune(self.settings.keep_checkpoints))
@@ -186,6 +188,7 @@ class RunFolder:
         model = self.path / "model"
         with files.writing(model), self.ranks.entered_on_first(files.new_folder(model)) as draft:
             write(draft)
+        self.ranks.on_first(lambda: files.remove(self.path / OUTDATED))
         return model
 
     @_on_first_rank
@@ -214,6 +217,10 @@ class RunFolder:
         self._trackers.log(step, strict(metrics))
         if time.monotonic() >= self._report_due:
             self._write_report()
+
+    def _mark_model_outdated(self) -> None:
+        if (self.path / "model").exists():
+            (self.path / OUTDATED).touch()
 
     def _check_ranks_agree(self) -> None:
         settings = {flag(name): value for name, value in self._identity.settings.items()}

@@ -28,8 +28,7 @@ def describe_origin(model: ModelFolder, with_weights: bool) -> tuple[str, dict[s
         fingerprints[COMMIT] = model.commit
     if with_weights:
         fingerprints[WEIGHTS] = weights_fingerprint(model)
-    path = local_path(model.name)
-    return str(path.resolve()) if path else model.name, fingerprints
+    return model.name if model.commit else str(model.path.resolve()), fingerprints
 
 
 def first_model(identity: Identity, same_weights: bool) -> ModelFolder:

@@ -11,7 +11,7 @@ from qarl.data.prompts import encode_problems, new_encodings, prompt_room
 from qarl.distributed.ranks import Ranks
 from qarl.evaluate.grading import Encoded
 from qarl.kernels.select import select_kernels
-from qarl.learn.advantages import load_advantage
+from qarl.learn.advantages import Advantage, load_advantage
 from qarl.learn.learner import Learner
 from qarl.learn.objectives import OBJECTIVES, make_objective
 from qarl.learn.settings import LearnerSettings
@@ -52,7 +52,7 @@ def load_and_train(
     # A user's objective has GRPO's defaults for the advantage and for dynamic sampling.
     defaults = make_objective(settings.objective) or OBJECTIVES["grpo"]
     objective = _load_objective(settings.objective.objective)
-    advantage = load_advantage(loop.advantage or defaults.advantage)
+    advantage = _same_on_all_ranks(load_advantage(loop.advantage or defaults.advantage), ranks)
     dynamic_sampling = defaults.dynamic_sampling if loop.dynamic_sampling is None else loop.dynamic_sampling
 
     model = _open_model(settings, folder)
@@ -94,6 +94,11 @@ def _load_objective(choice: str | Callable[..., Any]) -> str | Callable[..., Any
     if isinstance(choice, str) and choice in OBJECTIVES:
         return choice
     return NamedFunction.load("objective", choice)
+
+
+def _same_on_all_ranks(advantage: Advantage, ranks: Ranks) -> Advantage:
+    """All ranks get the first one's result, even if it is random. If it fails on one, all raise."""
+    return lambda rewards: ranks.on_each(lambda: advantage(rewards))[0]
 
 
 def _open_model(settings: TrainSettings, folder: RunFolder) -> ModelFolder:

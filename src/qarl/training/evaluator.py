@@ -52,6 +52,8 @@ class Evaluator:
         """Evaluate every set, keep the responses in the run folder, and give the metrics."""
         clock = Clock()
         first_rows = self._folder.evaluation(0) if step else []
+        # A resumed run may evaluate at another temperature, and that difference would pass for a gain.
+        first_rows = [row for row in first_rows if row.get("temperature") == self._sampling.temperature]
         metrics: Row = {}
         rows: list[Row] = []
         examples: list[Row] = []
@@ -80,7 +82,7 @@ class Evaluator:
         errors = [find_errors(rollout.text) for rollout in rollouts]
         with_tokens = self._folder.settings.log_tokens
         rows = response_rows(step, problems, rollouts, evaluation.rewards, errors, self._sampling.samples, with_tokens)
-        return [{"set": name} | row for row in rows]
+        return [{"set": name, "temperature": self._sampling.temperature} | row for row in rows]
 
 
 def _figures(evaluation: Evaluation, before: list[Row]) -> Row:

@@ -56,9 +56,8 @@ class TrainingRun:
         self._evaluator = evaluator
         self._callback = callback
         self._last_step = settings.total_steps(len(dataset.problems))
-        self._several_updates = settings.updates_per_step > 1
         self._adviser = Adviser(settings.compares_responses)
-        self._rollback = Rollback(learner.state)
+        self._rollback = Rollback(learner.state, several_updates=settings.updates_per_step > 1)
 
         if saved := folder.restore(self._state.tensors()):
             self._state.requantize()
@@ -78,14 +77,15 @@ class TrainingRun:
             except BaseException as error:
                 self._save_after(error)
                 # A signal ends the wait for a reward that hangs, and that fails the step.
-                if not (isinstance(error, StepFailed) and self.stop.agreed(self._ranks)):
+                failed_by_signal = isinstance(error, StepFailed) and self.stop.agreed(self._ranks)
+                if not failed_by_signal:
                     raise
             stopped = self.stop.agreed(self._ranks)
         if stopped:
             self.stop.obey()
 
     def remaining_steps(self) -> Iterator[int]:
-        """Until the last step, the callback's word or a signal."""
+        """Each step to do, until the last one is done or the callback or a signal asks to stop."""
         folder = self._folder
         self._collapse = CollapseCheck(self._learner, self._dataset.problems[0][1])
         if self._evaluator.sets and folder.step == 0:
@@ -98,16 +98,17 @@ class TrainingRun:
         while not (self._ended or self.stop.agreed(self._ranks)):
             self.clock = Clock()
             self._progress.doing("training")
-            if self._several_updates and folder.step and folder.step not in folder.saved_steps():
+            if self._has_unsaved_step():
                 self._rollback.keep()
             yield folder.step + 1
 
     def record(self, step: int, experience: Experience, advantages: Tensor, updates: list[Metrics]) -> None:
         """End a step: check it, evaluate, log, and save if that is due."""
         self._collapse.check(step)
-        # Where a user's loss reports a metric under one of our names, ours stands.
-        own = {"step": step, **experience_metrics(experience)}
-        metrics = own | update_metrics(updates) | own | self.clock.metrics
+        metrics = {"step": step, **experience_metrics(experience)}
+        for name, value in update_metrics(updates).items():
+            metrics.setdefault(name, value)  # A metric of a user's loss cannot replace one of ours.
+        metrics |= self.clock.metrics
         metrics["time/step"] = self.clock.elapsed()
         responses = experience_rows(step, experience, advantages, self._folder.settings.log_tokens)
         try:
@@ -196,11 +197,14 @@ class TrainingRun:
         if self._can_save_after(error):
             self._save_last_whole_step()
 
+    def _has_unsaved_step(self) -> bool:
+        return self._whole_step > 0 and self._whole_step not in self._folder.saved_steps()
+
     def _save_last_whole_step(self) -> None:
         """A failure here is only warned of, so that it does not hide the one that ended the run."""
-        step = self._whole_step
-        if step == 0 or step in self._folder.saved_steps():
+        if not self._has_unsaved_step():
             return
+        step = self._whole_step
         if not self._rollback.go_back_to(self._whole_version):
             logger.warning("step %d cannot be saved, since the failed step had already changed the weights.", step)
             return
@@ -209,4 +213,4 @@ class TrainingRun:
         except Exception as error:
             logger.warning("step %d could not be saved: %s", step, error)
         else:
-            logger.info("Saved step %d. Run the same command again to go on from there.", step)
+            logger.info("Saved step %d, the last whole one.", step)
