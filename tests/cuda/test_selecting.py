@@ -15,7 +15,7 @@ from qarl.kernels import select
 from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.select import select_kernels
 from qarl.quant.formats import SCHEMES
-from qarl.sample.policy import inherited
+from qarl.sample.policy_settings import inherited
 
 if pytest.importorskip("triton", reason="Triton is not installed").knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET is set, so no GPU is chosen", allow_module_level=True)
@@ -117,5 +117,7 @@ def test_a_run_is_measured_against_the_gpus_memory(tiny_model, machine, tmp_path
 
 
 def test_a_run_folder_does_not_pass_its_device_on(monkeypatch, tmp_path):
-    monkeypatch.setattr("qarl.sample.policy.stored_settings", lambda path: {"device": "cuda", "group_size": 32})
+    monkeypatch.setattr(
+        "qarl.sample.policy_settings.stored_settings", lambda path: {"device": "cuda", "group_size": 32}
+    )
     assert inherited(tmp_path, ["device", "group_size"], {}) == {"group_size": 32}

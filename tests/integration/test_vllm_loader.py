@@ -85,7 +85,7 @@ def assert_holds(theirs, ours):
         if linear.bias is not None:
             assert torch.equal(held[f"{name}bias"].float(), linear.bias), name
     assert all(torch.equal(held[f"{norm.name}.weight"].float(), norm.weight) for norm in ours.weights.norms.values())
-    assert torch.equal(held["model.embed_tokens.weight"][: ours.config.vocabulary], ours.weights.embedding)
+    assert torch.equal(held["model.embed_tokens.weight"][: ours.config.vocab_size], ours.weights.embedding)
 
 
 @pytest.mark.parametrize(("family", "settings"), CASES, ids=str)

@@ -74,7 +74,7 @@ def test_the_model_has_its_published_size_and_room_for_the_recipe(name):
     settings = resolve(name, {})
     config = read_config(CONFIGS[settings.loop.model])
     assert sum(map(math.prod, config.shapes.values())) == PARAMETERS[name]
-    assert settings.prompts.max_prompt_tokens + settings.sampling.max_new_tokens <= config.positions
+    assert settings.prompts.max_prompt_tokens + settings.sampling.max_new_tokens <= config.max_positions
     plan = make_plan(config, settings.quant)
     assert {(plan[layer].weights.bits, plan[layer].group) for layer in config.projections} == {(4, 128)}
 

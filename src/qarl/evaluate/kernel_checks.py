@@ -68,9 +68,11 @@ class Check:
 
 class _RandomWeights:
     def __init__(self) -> None:
-        random = torch.Generator().manual_seed(0)
-        noise = {name: torch.randn(shape, generator=random) for name, shape in _CONFIG.shapes.items()}
-        self._values = {name: each * 0.06 + name.endswith("norm.weight") for name, each in noise.items()}
+        generator = torch.Generator().manual_seed(0)
+        self._values = {}
+        for name, shape in _CONFIG.shapes.items():
+            mean = 1.0 if name.endswith("norm.weight") else 0.0
+            self._values[name] = torch.randn(shape, generator=generator) * 0.06 + mean
 
     def value(self, name: str) -> Tensor:
         return self._values[name]
@@ -88,33 +90,52 @@ def check_scheme(device: str, name: str) -> Check:
         mismatch, model_error = _model_gaps(kernels, plan)
     except Exception as error:  # Whatever a compiler or a driver raises belongs in the report.
         return Check("failed", f"{type(error).__name__}: {error}")
-    passed = {
-        "the learner differs from the sampler": mismatch == 0,
-        "the GEMM is inaccurate": gemm_error <= (_FP8_GEMM_TOLERANCE if scheme.weights is FP8 else _GEMM_TOLERANCE),
-        "the model is inaccurate": model_error <= _MODEL_TOLERANCE,
-    }
-    reason = "; ".join(fault for fault, absent in passed.items() if not absent) or None
-    figures = (figure if math.isfinite(figure) else None for figure in (mismatch, gemm_error, model_error))
-    return Check("failed" if reason else "ok", reason, *figures)
+
+    # Each test is written so that a NaN fails it.
+    faults = []
+    if mismatch != 0:
+        faults.append("the learner differs from the sampler")
+    if not gemm_error <= (_FP8_GEMM_TOLERANCE if scheme.weights is FP8 else _GEMM_TOLERANCE):
+        faults.append("the GEMM is inaccurate")
+    if not model_error <= _MODEL_TOLERANCE:
+        faults.append("the model is inaccurate")
+    return Check(
+        status="failed" if faults else "ok",
+        reason="; ".join(faults) or None,
+        mismatch=_finite_or_none(mismatch),
+        gemm_error=_finite_or_none(gemm_error),
+        model_error=_finite_or_none(model_error),
+    )
+
+
+def _finite_or_none(value: float) -> float | None:
+    """JSON has no NaN or infinity."""
+    return value if math.isfinite(value) else None
 
 
 def _gemm_error(kernels: Kernels, scheme: Scheme) -> float:
-    random = torch.Generator().manual_seed(0)
-    x, weight = torch.randn(70, 1536, generator=random).bfloat16(), torch.randn(150, 1536, generator=random)
+    generator = torch.Generator().manual_seed(0)
+    x = torch.randn(70, 1536, generator=generator).bfloat16()
+    weight = torch.randn(150, 1536, generator=generator)
     packed = kernels.pack(kernels.quantize(weight.to(kernels.device), scheme))
-    ours = kernels.gemm(x.to(kernels.device), packed, dtype=torch.float32).cpu()
-    a, b = (quant.dequantize(quant.quantize(*each)).double() for each in ((x, scheme.inputs), (weight, scheme)))
-    return ((ours - a @ b.T).abs() / (a.abs() @ b.abs().T)).max().item()
+    result = kernels.gemm(x.to(kernels.device), packed, dtype=torch.float32).cpu()
+
+    rounded_x = quant.dequantize(quant.quantize(x, scheme.inputs)).double()
+    rounded_weight = quant.dequantize(quant.quantize(weight, scheme)).double()
+    exact = rounded_x @ rounded_weight.T
+    size_of_terms = rounded_x.abs() @ rounded_weight.abs().T
+    return ((result - exact).abs() / size_of_terms).max().item()
 
 
 @torch.no_grad()
 def _model_gaps(kernels: Kernels, plan: Plan) -> tuple[float, float]:
-    model, reference = (
-        Transformer(Weights.quantize(_CONFIG, plan, each, _RandomWeights())) for each in (kernels, ReferenceKernels())
-    )
+    """`Check.mismatch` and `Check.model_error`."""
+    source = _RandomWeights()
+    model = Transformer(Weights.quantize(_CONFIG, plan, kernels, source))
+    reference = Transformer(Weights.quantize(_CONFIG, plan, ReferenceKernels(), source))
     rollouts = generate(model, None, EngineSettings.parse({"prefill_tokens": 40}), _PROMPTS, _SAMPLING)
+
     sampled = torch.cat([rollout.logprobs for rollout in rollouts])
-    learned, expected = (
-        torch.cat(response_logprobs(each, rollouts, _SAMPLING.temperature)) for each in (model, reference)
-    )
+    learned = torch.cat(response_logprobs(model, rollouts, _SAMPLING.temperature))
+    expected = torch.cat(response_logprobs(reference, rollouts, _SAMPLING.temperature))
     return (learned - sampled).abs().max().item(), (learned - expected).abs().median().item()

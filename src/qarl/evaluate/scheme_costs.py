@@ -1,7 +1,7 @@
 """What each scheme costs a model: memory, distance from bf16, and the gap between sampler and learner."""
 
 import logging
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any, get_args
 
@@ -13,13 +13,14 @@ from qarl.data.loading import DataSettings, load_training
 from qarl.data.order import take
 from qarl.data.prompts import encode_problems, prompt_room
 from qarl.errors import QarlError
+from qarl.kernels.protocol import Kernels
 from qarl.kernels.select import select_kernels
 from qarl.learn.mismatch import measure_gap
 from qarl.learn.settings import UpdateSettings
 from qarl.model.folder import ModelFolder
 from qarl.model.layers import Moe
-from qarl.model.packing import micro_batches, response_states
-from qarl.model.plan import bf16_plan, make_plan
+from qarl.model.packing import micro_batches, response_states, response_tokens
+from qarl.model.plan import Plan, bf16_plan, make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
@@ -67,81 +68,134 @@ class CostSettings(PolicySettings):
 
 @dataclass(frozen=True)
 class _Forward:
+    """The learner's forward over some rollouts."""
+
     hidden: Tensor
-    """A row for each response token, as are `logprobs`."""
+    """The head's inputs. There is a row for each response token, as in `logprobs`."""
     logprobs: Tensor
     experts: Tensor | None
     """[tokens, layers, top k], sorted. Prompts' tokens are among them."""
 
 
-def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
-    """The JSON of `qarl mismatch`. Only the bf16 model and one other are in memory at a time."""
-    problems = (
-        load_training(settings.data, need_answer=False) if settings.data.data else [Problem(p, None) for p in PROMPTS]
-    )
-    folder = ModelFolder(model)
-    config = folder.config
-    plans = {
-        name: make_plan(config, QuantSettings.taken_from(settings.quant, scheme=name)) for name in _schemes(settings)
-    }
-    kernels = select_kernels(settings.hardware.device, [scheme for plan in plans.values() for scheme in plan.values()])
-    room = prompt_room(config.positions, settings.measuring.max_new_tokens)
-    encoded = encode_problems(problems, folder.tokenizer, settings.prompts, room)
-    prompts = [
-        encoded[i][1]
-        for i in take(len(encoded), settings.measuring.seed, 0, min(settings.measuring.max_problems, len(encoded)))
-    ]
-    sampling = Sampling.taken_from(settings.measuring, samples=settings.measuring.samples_per_prompt)
+@dataclass(frozen=True)
+class _TokenValues:
+    """What was measured of one scheme, token by token."""
 
-    def sample(sampler: Transformer) -> list[Rollout]:
-        return generate(sampler, folder, settings.engine, prompts, sampling)
+    bf16_positions: Tensor
+    """Where each token of the bf16 model's responses lies in its response, from 1. `kl` is measured on these."""
+    kl: Tensor
+    positions: Tensor
+    """The same for the scheme's own responses, of which the rest are log-probs."""
+    sampler: Tensor
+    aligned_learner: Tensor
+    bf16_learner: Tensor
 
-    logger.info("sampling %d responses in bf16", len(prompts) * sampling.samples)
-    bf16 = Transformer(Weights.quantize(config, bf16_plan(config), kernels, folder))
-    common = sample(bf16)
-    reference = _forward(bf16, common, settings.measuring.temperature)
+    def summary(self, first: int, last: int) -> dict[str, Any]:
+        """The figures of the tokens at these positions."""
+        kl = self.kl[(first <= self.bf16_positions) & (self.bf16_positions <= last)]
+        chosen = (first <= self.positions) & (self.positions <= last)
 
-    def costs(name: SchemeName) -> dict[str, Any]:
-        logger.info("measuring %s", name)
-        if plans[name] == bf16_plan(config):
-            quantized, rollouts, on_common, aligned, baseline = bf16, common, reference, reference, reference
-        else:
-            quantized = Transformer(Weights.quantize(config, plans[name], kernels, folder))
-            rollouts = sample(quantized)
-            on_common = _forward(quantized, common, settings.measuring.temperature)
-            aligned, baseline = (
-                _forward(learner, rollouts, settings.measuring.temperature) for learner in (quantized, bf16)
-            )
-        kl = _divergences(bf16, reference.hidden, quantized, on_common.hidden, settings.measuring.temperature)
-        sampled = torch.cat([rollout.logprobs for rollout in rollouts])
+        def gap(learner: Tensor) -> dict[str, float] | None:
+            return measure_gap([learner[chosen]], [self.sampler[chosen]]) if chosen.any() else None
 
-        def figures(first: int, last: int) -> dict[str, Any]:
-            shared, own = _within(common, first, last), _within(rollouts, first, last)
-            return {
-                "tokens": int(own.sum()),
-                "kl_from_bf16": kl[shared].mean().item() if shared.any() else None,
-                "aligned_learner": measure_gap([aligned.logprobs[own]], [sampled[own]]) if own.any() else None,
-                "bf16_learner": measure_gap([baseline.logprobs[own]], [sampled[own]]) if own.any() else None,
-            }
-
-        longest = max(len(rollout.token_ids) for rollout in common + rollouts)
         return {
-            "weight_bytes": quantized.weights.nbytes,
-            "group_size": next((scheme.group for scheme in plans[name].values() if scheme.grouped), None),
-            **figures(1, longest),
-            "routed_differently": _rerouted(aligned.experts, baseline.experts),
-            "by_position": [{"first": a, "last": b, **figures(a, b)} for a, b in _spans(longest)],
+            "tokens": int(chosen.sum()),
+            "kl_from_bf16": kl.mean().item() if len(kl) else None,
+            "aligned_learner": gap(self.aligned_learner),
+            "bf16_learner": gap(self.bf16_learner),
         }
 
+
+def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
+    """The JSON of `qarl mismatch`."""
+    problems: Iterable[Problem] = [Problem(prompt, None) for prompt in PROMPTS]
+    if settings.data.data:
+        problems = load_training(settings.data, need_answer=False)
+    folder = ModelFolder(model)
+    plans = {}
+    schemes_in_use = set()
+    for name in _schemes(settings):
+        plans[name] = make_plan(folder.config, QuantSettings.taken_from(settings.quant, scheme=name))
+        schemes_in_use |= set(plans[name].values())
+    kernels = select_kernels(settings.hardware.device, schemes_in_use)
+    prompts = _draw_prompts(problems, folder, settings)
+
+    comparison = _Comparison(folder, kernels, prompts, settings)
+    costs = {}
+    for name, plan in plans.items():
+        logger.info("measuring %s", name)
+        costs[name] = comparison.costs(plan)
     return {
         "model": model,
         "kernels": kernels.name,
         "prompts": len(prompts),
-        "samples_per_prompt": sampling.samples,
+        "samples_per_prompt": settings.measuring.samples_per_prompt,
         "temperature": settings.measuring.temperature,
-        "bf16_tokens": len(reference.logprobs),
-        "schemes": {name: costs(name) for name in plans},
+        "bf16_tokens": len(comparison.bf16_forward.logprobs),
+        "schemes": costs,
     }
+
+
+class _Comparison:
+    """The bf16 model and its responses, against which each scheme is measured. One other model is held at a time."""
+
+    def __init__(self, folder: ModelFolder, kernels: Kernels, prompts: list[list[int]], settings: CostSettings) -> None:
+        self.folder = folder
+        self.kernels = kernels
+        self.prompts = prompts
+        self.engine_settings = settings.engine
+        self.sampling = Sampling.taken_from(settings.measuring, samples=settings.measuring.samples_per_prompt)
+
+        logger.info("sampling %d responses in bf16", len(prompts) * self.sampling.samples)
+        self.bf16 = self._quantize(bf16_plan(folder.config))
+        self.bf16_rollouts = self._sample(self.bf16)
+        self.bf16_forward = _forward(self.bf16, self.bf16_rollouts, self.sampling.temperature)
+
+    def costs(self, plan: Plan) -> dict[str, Any]:
+        temperature = self.sampling.temperature
+        if plan == self.bf16.weights.plan:
+            model, rollouts = self.bf16, self.bf16_rollouts
+            on_bf16_rollouts = aligned_learner = bf16_learner = self.bf16_forward
+        else:
+            model = self._quantize(plan)
+            rollouts = self._sample(model)
+            on_bf16_rollouts = _forward(model, self.bf16_rollouts, temperature)
+            aligned_learner = _forward(model, rollouts, temperature)
+            bf16_learner = _forward(self.bf16, rollouts, temperature)
+
+        values = _TokenValues(
+            bf16_positions=_positions(self.bf16_rollouts),
+            kl=_kl_divergences(self.bf16, self.bf16_forward.hidden, model, on_bf16_rollouts.hidden, temperature),
+            positions=_positions(rollouts),
+            sampler=torch.cat([rollout.logprobs for rollout in rollouts]),
+            aligned_learner=aligned_learner.logprobs,
+            bf16_learner=bf16_learner.logprobs,
+        )
+        longest = max(len(rollout.token_ids) for rollout in self.bf16_rollouts + rollouts)
+        by_position = []
+        for first, last in _spans(longest):
+            by_position.append({"first": first, "last": last, **values.summary(first, last)})
+        return {
+            "weight_bytes": model.weights.nbytes,
+            "group_size": next((scheme.group for scheme in plan.values() if scheme.grouped), None),
+            **values.summary(1, longest),
+            "routed_differently": _routing_differences(aligned_learner.experts, bf16_learner.experts),
+            "by_position": by_position,
+        }
+
+    def _quantize(self, plan: Plan) -> Transformer:
+        return Transformer(Weights.quantize(self.folder.config, plan, self.kernels, self.folder))
+
+    def _sample(self, model: Transformer) -> list[Rollout]:
+        return generate(model, self.folder, self.engine_settings, self.prompts, self.sampling)
+
+
+def _draw_prompts(problems: Iterable[Problem], folder: ModelFolder, settings: CostSettings) -> list[list[int]]:
+    measuring = settings.measuring
+    room = prompt_room(folder.config.max_positions, measuring.max_new_tokens)
+    encoded = encode_problems(problems, folder.tokenizer, settings.prompts, room)
+    drawn = take(len(encoded), measuring.seed, 0, min(measuring.max_problems, len(encoded)))
+    return [encoded[index][1] for index in drawn]
 
 
 def _schemes(settings: CostSettings) -> list[SchemeName]:
@@ -163,41 +217,52 @@ def _schemes(settings: CostSettings) -> list[SchemeName]:
 @torch.no_grad()
 def _forward(model: Transformer, rollouts: list[Rollout], temperature: float) -> _Forward:
     """The learner's forward, in its micro-batches."""
-    mixtures = [layer.mlp for layer in model.layers if isinstance(layer.mlp, Moe)]
-    choices: list[list[Tensor]] = [[] for _ in mixtures]
-    for mixture, chosen in zip(mixtures, choices, strict=True):
-        mixture.choices = chosen
-    batches = micro_batches(rollouts, range(len(rollouts)), UpdateSettings.parse({}).micro_batch_tokens)
-    hidden = torch.cat([response_states(model, [rollouts[i] for i in batch]) for batch in batches])
-    for mixture in mixtures:
-        mixture.choices = None
-    tokens = torch.tensor([token for rollout in rollouts for token in rollout.token_ids], device=hidden.device)
-    experts = torch.stack([torch.cat(chosen) for chosen in choices], dim=1).sort().values if choices else None
-    return _Forward(hidden, model.logprobs(hidden, tokens, temperature).cpu(), experts)
+    moes = [layer.mlp for layer in model.layers if isinstance(layer.mlp, Moe)]
+    choices_by_layer: list[list[Tensor]] = [[] for _ in moes]
+    for moe, choices in zip(moes, choices_by_layer, strict=True):
+        moe.choices = choices
+    states = []
+    for batch in micro_batches(rollouts, range(len(rollouts)), UpdateSettings.parse({}).micro_batch_tokens):
+        states.append(response_states(model, [rollouts[index] for index in batch]))
+    for moe in moes:
+        moe.choices = None
+
+    hidden = torch.cat(states)
+    logprobs = model.logprobs(hidden, response_tokens(rollouts, hidden.device), temperature).cpu()
+    experts = None
+    if moes:
+        experts = torch.stack([torch.cat(choices) for choices in choices_by_layer], dim=1).sort().values
+    return _Forward(hidden, logprobs, experts)
 
 
-def _divergences(p: Transformer, p_rows: Tensor, q: Transformer, q_rows: Tensor, temperature: float) -> Tensor:
+def _kl_divergences(p: Transformer, p_hidden: Tensor, q: Transformer, q_hidden: Tensor, temperature: float) -> Tensor:
     """KL(p || q) over the whole vocabulary, for each row."""
-    size, parts = max(1, _LOGITS_PER_CHUNK // p.config.vocabulary), []
-    for chunks in zip(p_rows.split(size), q_rows.split(size), strict=True):
-        log_p, log_q = (
-            (model.logits(rows).double() / model.divisor(temperature)).log_softmax(1)
-            for model, rows in zip((p, q), chunks, strict=True)
-        )
-        parts.append((log_p.exp() * (log_p - log_q)).sum(1))
-    return torch.cat(parts).cpu()
+
+    def log_distribution(model: Transformer, hidden: Tensor) -> Tensor:
+        return (model.logits(hidden).double() / model.divisor(temperature)).log_softmax(1)
+
+    chunk_rows = max(1, _LOGITS_PER_CHUNK // p.config.vocab_size)
+    divergences = []
+    for p_rows, q_rows in zip(p_hidden.split(chunk_rows), q_hidden.split(chunk_rows), strict=True):
+        log_p = log_distribution(p, p_rows)
+        log_q = log_distribution(q, q_rows)
+        divergences.append((log_p.exp() * (log_p - log_q)).sum(1))
+    return torch.cat(divergences).cpu()
 
 
-def _rerouted(ours: Tensor | None, theirs: Tensor | None) -> dict[str, float] | None:
-    if ours is None or theirs is None:
+def _routing_differences(experts: Tensor | None, other_experts: Tensor | None) -> dict[str, float] | None:
+    """The shares of tokens, and of pairs of a token and a layer, that two models send to different experts."""
+    if experts is None or other_experts is None:
         return None
-    differs = (ours != theirs).any(2)
-    return {"tokens": differs.any(1).double().mean().item(), "token_layer_pairs": differs.double().mean().item()}
+    differs = (experts != other_experts).any(2)
+    return {
+        "tokens": differs.any(1).double().mean().item(),
+        "token_layer_pairs": differs.double().mean().item(),
+    }
 
 
-def _within(rollouts: list[Rollout], first: int, last: int) -> Tensor:
-    positions = torch.cat([torch.arange(1, len(rollout.token_ids) + 1) for rollout in rollouts])
-    return (first <= positions) & (positions <= last)
+def _positions(rollouts: list[Rollout]) -> Tensor:
+    return torch.cat([torch.arange(1, len(rollout.token_ids) + 1) for rollout in rollouts])
 
 
 def _spans(longest: int) -> Iterator[tuple[int, int]]:

@@ -35,7 +35,7 @@ class _Candidate:
         self.settings = settings
         self.folder = folder = ModelFolder(model)
         make_plan(folder.config, settings.quant)
-        room = prompt_room(folder.config.positions, settings.sampling.max_new_tokens)
+        room = prompt_room(folder.config.max_positions, settings.sampling.max_new_tokens)
         self.sets = {}
         for name, problems in sets.items():
             self.sets[name] = encode_problems(problems, folder.tokenizer, settings.prompts, room)

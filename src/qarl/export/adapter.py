@@ -1,6 +1,5 @@
 """A LoRA run's adapters, as the peft library stores them."""
 
-import json
 from pathlib import Path
 from typing import Any
 
@@ -8,58 +7,87 @@ import torch
 from torch import Tensor
 
 from qarl.export.checkpoint import CheckpointModel
-from qarl.model.config import ModelConfig
+from qarl.model import hub
+from qarl.model.files import local_path, write_json
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import pieces
 from qarl.model.saving import write_tensors
+from qarl.run.identity import Identity
+from qarl.run.origin import COMMIT
+
+Factors = tuple[Tensor, Tensor]
+"""A and B."""
 
 
-def write_adapter(out: Path, source: CheckpointModel, base: str, rank: int) -> None:
-    tensors = {
-        f"base_model.model.{module}.lora_{side}.weight": factor.contiguous()
-        for module, factors in _modules(source).items()
-        for side, factor in zip("AB", factors, strict=True)
-    }
+def write_adapter(out: Path, source: CheckpointModel, run: Identity) -> None:
+    dense, experts = _dense_modules(source), _expert_modules(source)
+    tensors = {}
+    for module, (a, b) in (dense | experts).items():
+        tensors[f"base_model.model.{module}.lora_A.weight"] = a.contiguous()
+        tensors[f"base_model.model.{module}.lora_B.weight"] = b.contiguous()
+
+    rank = run.settings["lora_rank"]
     config: dict[str, Any] = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
-        "base_model_name_or_path": str(ModelFolder(base).path) if (Path(base) / "config.toml").exists() else base,
+        **_base_model(run),
         "inference_mode": True,
         "r": rank,
         "lora_alpha": rank,
-        "target_modules": sorted({name.rpartition(".")[2] for name in _dense(source.config)}),
+        "target_modules": sorted({module.rpartition(".")[2] for module in dense}),
     }
-    if any(".experts" in name for name in tensors):
-        doubled = {r".*\.gate_up_proj": 2 * rank}
-        config |= {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-        config |= {"rank_pattern": doubled, "alpha_pattern": doubled}
+    if experts:
+        config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
+        config["rank_pattern"] = config["alpha_pattern"] = {r".*\.gate_up_proj": 2 * rank}
     write_tensors(out / "adapter_model.safetensors", tensors)
-    (out / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    write_json(out / "adapter_config.json", config)
     source.save_tokenizer(out)
 
 
-def _dense(config: ModelConfig) -> list[str]:
-    return [name for name, shape in config.projections.items() if len(shape) == 2]
+def _base_model(run: Identity) -> dict[str, str]:
+    """The run's --model in the form that peft takes: a model folder, or a hub name with its revision apart."""
+    model = run.settings["model"]
+    if path := local_path(model):
+        is_run = (path / "config.toml").exists()
+        return {"base_model_name_or_path": str(ModelFolder(model).path) if is_run else model}
+    commit = run.fingerprints.get(COMMIT)
+    if not commit:
+        return {"base_model_name_or_path": model}
+    name, _ = hub.split_revision(model)
+    return {"base_model_name_or_path": name, "revision": commit}
 
 
-def _modules(source: CheckpointModel) -> dict[str, tuple[Tensor, Tensor]]:
-    """A and B of each of peft's modules."""
-    config, factors = source.config, source.factors
-    modules = {name: factors(name) for name in _dense(config)}
-    for name in config.projections:
-        if name.endswith(".experts.down_proj"):
-            (gate_a, gate_b), (up_a, up_b) = (factors(name.replace("down_", kind)) for kind in ("gate_", "up_"))
-            # transformers holds gate and up as one matrix. Their two adapters are one of twice the rank.
-            a = torch.cat([gate_a, up_a], dim=1)
-            b = torch.stack([torch.block_diag(*pair) for pair in zip(gate_b, up_b, strict=True)])
-            [piece] = pieces(f"{name}.weight", config.shapes, config.layouts.in_memory)
-            experts = piece.stored.removesuffix(".down_proj")
-            # peft wraps the module once for each parameter, the first one innermost.
-            modules[f"{experts}.base_layer"] = _flattened(a, b)
-            modules[experts] = _flattened(*factors(name))
+def _dense_modules(source: CheckpointModel) -> dict[str, Factors]:
+    modules = {}
+    for name, shape in source.config.projections.items():
+        if len(shape) == 2:
+            modules[_name_in_transformers(source, name).removesuffix(".weight")] = source.factors(name)
     return modules
 
 
-def _flattened(a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+def _expert_modules(source: CheckpointModel) -> dict[str, Factors]:
+    modules = {}
+    for name in source.config.projections:
+        if not name.endswith(".experts.down_proj"):
+            continue
+        experts = name.removesuffix(".down_proj")
+        gate_a, gate_b = source.factors(f"{experts}.gate_proj")
+        up_a, up_b = source.factors(f"{experts}.up_proj")
+        # transformers holds gate and up as one matrix. Their two adapters are one of twice the rank.
+        gate_up_a = torch.cat([gate_a, up_a], dim=1)
+        gate_up_b = torch.stack([torch.block_diag(gate, up) for gate, up in zip(gate_b, up_b, strict=True)])
+        # peft wraps the module once for each parameter, the first one innermost.
+        module = _name_in_transformers(source, name).removesuffix(".down_proj")
+        modules[f"{module}.base_layer"] = _flatten_experts(gate_up_a, gate_up_b)
+        modules[module] = _flatten_experts(*source.factors(name))
+    return modules
+
+
+def _name_in_transformers(source: CheckpointModel, projection: str) -> str:
+    [piece] = pieces(f"{projection}.weight", source.config.shapes, source.config.layouts.in_memory)
+    return piece.stored
+
+
+def _flatten_experts(a: Tensor, b: Tensor) -> Factors:
     """From [experts, rank, K] and [experts, N, rank] to [experts × rank, K] and [N, rank × experts]."""
     return a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)

@@ -21,11 +21,16 @@ class CheckpointModel(ModelFolder):
 
     def __init__(self, run: Path, choice: str, factors_only: bool = False) -> None:
         """`choice` is a step, "last" or "best"."""
-        identity, checkpoints = Identity.read(run), Checkpoints(run / "checkpoints")
-        step, lora_rank = _chosen_step(checkpoints, choice), identity.settings["lora_rank"]
-        merges = bool(lora_rank) and not factors_only
-        # model/ serves even if the first model has gone, but a LoRA run's has its last adapters merged in.
-        super().__init__(run if (run / "model").is_dir() and not merges else first_model(identity, merges).name)
+        identity = Identity.read(run)
+        checkpoints = Checkpoints(run / "checkpoints")
+        step = _chosen_step(checkpoints, choice)
+        lora_rank = identity.settings["lora_rank"]
+        # The run's own model/ serves even if its first model has gone. But it has the last adapters merged in.
+        needs_first_weights = bool(lora_rank) and not factors_only
+        if (run / "model").is_dir() and not needs_first_weights:
+            super().__init__(run)
+        else:
+            super().__init__(first_model(identity, needs_first_weights).name)
         self._adapted = bool(lora_rank)
         self._read = checkpoints.reader(step, "masters.", self.config.trained_shapes(lora_rank))
         logger.info("reading the checkpoint of step %d", step)
@@ -46,7 +51,8 @@ class CheckpointModel(ModelFolder):
 
 
 def _chosen_step(checkpoints: Checkpoints, choice: str) -> int:
-    steps, run = list(checkpoints.paths()), checkpoints.folder.parent
+    steps = list(checkpoints.paths())
+    run = checkpoints.folder.parent
     if not steps:
         if (run / "model").is_dir():
             raise QarlError(f"{run} has no checkpoint. Only its model/ can be exported, as hf or compressed-tensors.")
@@ -54,9 +60,12 @@ def _chosen_step(checkpoints: Checkpoints, choice: str) -> int:
     if choice == "best":
         for path in checkpoints.unreadable():
             logger.warning("%s is damaged, so the best is chosen without it.", path)
-    named = {"last": steps[-1], "best": checkpoints.best()} | {str(step): step for step in steps}
-    if step := named.get(choice.lstrip("0")):
+    named = {"last": steps[-1], "best": checkpoints.best()}
+    named |= {str(step): step for step in steps}
+    # A checkpoint's folder gives its step with leading zeros.
+    step = named.get(choice.lstrip("0") or "0")
+    if step is not None:
         return step
     cause = "was not evaluated at any checkpoint" if choice == "best" else f"has no checkpoint {choice:.40}"
-    choices = [name for name, step in named.items() if step]
+    choices = [name for name, step in named.items() if step is not None]
     raise QarlError(f"{run} {cause}. Give --checkpoint one of: {', '.join(choices)}.")

@@ -13,19 +13,22 @@ import torch
 
 from qarl.errors import QarlError
 from qarl.export.adapter import write_adapter
+from qarl.export.card import write_card
 from qarl.export.checkpoint import CheckpointModel
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import Plan, make_plan
 from qarl.model.saving import save_model
+from qarl.model.stored_prompts import PROMPT_SETTINGS
 from qarl.quant.settings import QuantSettings
 from qarl.run import files
-from qarl.run.identity import stored_settings
+from qarl.run.identity import Identity, stored_settings
 from qarl.sample.policy_settings import inherited
-from qarl.settings import flag, user_path
+from qarl.settings import flag, only, user_path
 
 logger = logging.getLogger(__name__)
 
 FORMATS = ("hf", "compressed-tensors", "peft")
+_CONFIGS = ("config.json", "adapter_config.json")
 _REMEDY = "Free some space, or choose another --out."
 
 
@@ -38,8 +41,9 @@ def export(
     checkpoint: str | None = None,
 ) -> dict[str, Any]:
     """The JSON of `qarl export`. `changes` are settings of quantization that replace the run's own."""
-    run, out = user_path(model), user_path(out).resolve()
-    trained, scheme = stored_settings(run), None
+    run = user_path(model)
+    out = user_path(out).resolve()
+    trained = stored_settings(run)
     if format != "compressed-tensors" and (changes or plain_experts):
         name = flag(next(iter(changes), "plain_experts"))
         raise QarlError(f"{name} applies only to --format compressed-tensors. Leave it out.")
@@ -49,6 +53,7 @@ def export(
     def chosen_model() -> ModelFolder:
         return ModelFolder(model) if checkpoint is None else CheckpointModel(run, checkpoint)
 
+    scheme = None
     with _new_folder(out) as draft:
         if format == "hf":
             source = chosen_model()
@@ -59,31 +64,41 @@ def export(
                     f"{model} is not a run trained with --lora-rank, so it has no adapter. Use --format hf."
                 )
             adapted = CheckpointModel(run, checkpoint or "last", factors_only=True)
-            write_adapter(draft, adapted, trained["model"], trained["lora_rank"])
+            write_adapter(draft, adapted, Identity.read(run))
         else:
             if importlib.util.find_spec("compressed_tensors") is None:
                 raise QarlError("this format needs its library. Install it: pip install 'qarl-rl[compressed-tensors]'")
             from qarl.export.compressed import write_compressed
 
             settings = QuantSettings.parse(inherited(model, QuantSettings.model_fields, changes))
-            source, scheme = chosen_model(), settings.scheme
+            scheme = settings.scheme
+            source = chosen_model()
             write_compressed(draft, source, _plan(source, settings, trained), plain_experts)
-    sizes = {path.relative_to(out).as_posix(): path.stat().st_size for path in out.rglob("*") if path.is_file()}
-    return {"out": str(out), "format": format, "scheme": scheme, "bytes": sum(sizes.values()), "files": sorted(sizes)}
+        write_card(draft, inherited(model, PROMPT_SETTINGS, {}))
+
+    written = [path for path in out.rglob("*") if path.is_file()]
+    return {
+        "out": str(out),
+        "format": format,
+        "scheme": scheme,
+        "bytes": sum(path.stat().st_size for path in written),
+        "files": sorted(path.relative_to(out).as_posix() for path in written),
+    }
 
 
 def _plan(source: ModelFolder, settings: QuantSettings, trained: dict[str, Any]) -> Plan:
     if "scheme" not in settings.model_fields_set:
         raise QarlError(f"{source.name} is not a run folder, so it has no scheme. Name the run, or give --scheme.")
     plan = make_plan(source.config, settings)
-    own = QuantSettings.parse({name: value for name, value in trained.items() if name in QuantSettings.model_fields})
-    if trained and plan != make_plan(source.config, own):
+    as_trained = QuantSettings.parse(only(trained, QuantSettings.model_fields))
+    if trained and plan != make_plan(source.config, as_trained):
         logger.warning("the run was quantized in another way, so these are not the codes that it trained.")
     return plan
 
 
 @contextmanager
 def _new_folder(out: Path) -> Iterator[Path]:
+    """Yield a draft folder, whose files become those of `out` once the block has written them all."""
     with files.writing(out, _REMEDY):
         _refuse_other_files(out)
         # An empty folder that exists may be a mount point or a shell's own, so it is filled and not replaced.
@@ -97,9 +112,7 @@ def _new_folder(out: Path) -> Iterator[Path]:
             _refuse_other_files(out, but=draft)
             if home == out:
                 # Nothing loads a folder that has no config, so that goes last.
-                for entry in sorted(
-                    draft.iterdir(), key=lambda path: path.name in ("config.json", "adapter_config.json")
-                ):
+                for entry in sorted(draft.iterdir(), key=lambda path: path.name in _CONFIGS):
                     entry.rename(out / entry.name)
             else:
                 out.parent.mkdir(parents=True, exist_ok=True)
@@ -109,8 +122,10 @@ def _new_folder(out: Path) -> Iterator[Path]:
 
 
 def _refuse_other_files(out: Path, but: Path | None = None) -> None:
-    if out.exists() and not out.is_dir():
+    if not out.exists():
+        return
+    if not out.is_dir():
         raise QarlError(f"--out {out} is a file. Name a new or empty folder.")
-    for entry in sorted(out.iterdir()) if out.exists() else []:
+    for entry in sorted(out.iterdir()):
         if entry != but and entry.name not in (".DS_Store", "lost+found"):
             raise QarlError(f"--out {out} holds other files ({entry.name}). Name a new or empty folder.")

@@ -33,13 +33,18 @@ class TokenBatch:
         for index, segment in enumerate(segments):
             tables[index, : 1 + len(segment.pages)] = [segment.prompt_length, *segment.pages]
             tokens += segment.tokens
+            # A response starts a new page, which leaves a gap after the prompt.
             gap = pages_for(segment.prompt_length) * PAGE_SIZE - segment.prompt_length
             for position in range(segment.start, segment.start + len(segment.tokens)):
-                page, slot = divmod(position if position < segment.prompt_length else position + gap, PAGE_SIZE)
+                place = position if position < segment.prompt_length else position + gap
+                page, slot = divmod(place, PAGE_SIZE)
                 layout += (position, segment.pages[page] * PAGE_SIZE + slot, index)
-        arrays = np.array(tokens, np.int64), np.array(layout, np.int32).reshape(-1, 3), tables
-        ids, places, pages = (torch.from_numpy(array).to(device) for array in arrays)
-        return TokenBatch(ids, places, pages, groups)
+        return TokenBatch(
+            tokens=torch.from_numpy(np.array(tokens, np.int64)).to(device),
+            layout=torch.from_numpy(np.array(layout, np.int32).reshape(-1, 3)).to(device),
+            tables=torch.from_numpy(tables).to(device),
+            groups=groups,
+        )
 
     def to(self, device: torch.device) -> "TokenBatch":
         return TokenBatch(self.tokens.to(device), self.layout.to(device), self.tables.to(device), self.groups)

@@ -61,17 +61,26 @@ class ReferenceKernels:
         dtype: torch.dtype = torch.bfloat16,
     ) -> Tensor:
         n, k = weight.shape[-2:]
-        rows = quant.quantize(x, weight.scheme.inputs)
+        # A dense weight is a stack of one expert.
         codes = self.unpack(weight).unscaled().reshape(-1, n, k)
-        scales = torch.ones(len(codes), n, 1) if weight.scales is None else weight.scales.reshape(len(codes), n, -1)
-        parts = pairwise([0, len(x)] if offsets is None else offsets.tolist())
-        inputs, integer = rows.unscaled(), weight.scheme.activations is INT8
-        y = torch.cat([_multiply(inputs[a:b], codes[e], scales[e], integer) for e, (a, b) in enumerate(parts)])
-        if rows.scales is not None:
-            y = y * rows.scales
+        num_experts = len(codes)
+        scales = torch.ones(num_experts, n, 1) if weight.scales is None else weight.scales.reshape(num_experts, n, -1)
+        boundaries = [0, len(x)] if offsets is None else offsets.tolist()
+
+        quantized_x = quant.quantize(x, weight.scheme.inputs)
+        x_codes = quantized_x.unscaled()
+        integer = weight.scheme.activations is INT8
+        products = []
+        for expert, (start, end) in enumerate(pairwise(boundaries)):
+            products.append(_multiply(x_codes[start:end], codes[expert], scales[expert], integer))
+        y = torch.cat(products)
+        if quantized_x.scales is not None:
+            y = y * quantized_x.scales
         if bias is not None:
             y = y + bias
-        return (y if residual is None else residual + y * multiplier).to(dtype)
+        if residual is not None:
+            y = residual + y * multiplier
+        return y.to(dtype)
 
     def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
         return DequantizedBackward(self, weight)
@@ -86,9 +95,7 @@ class ReferenceKernels:
         cache[slots] = torch.cat([k, v], dim=1)
         results = []
         for query, position, table in zip(q.float(), positions.tolist(), batch.tables[segments], strict=True):
-            seen = torch.arange(position + 1)
-            seen = torch.where(seen < table[0], seen, seen + -table[0] % PAGE_SIZE)
-            prefix = cache[table[1 + seen // PAGE_SIZE] * PAGE_SIZE + seen % PAGE_SIZE].float()
+            prefix = cache[_prefix_slots(position, table)].float()
             keys, values = prefix.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=1).chunk(2, dim=1)
             scores = _sum(keys * query, -1)
             weights = _exp((scores - scores.amax(0)) * heads.scale)[..., None]
@@ -97,8 +104,9 @@ class ReferenceKernels:
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         # The square root of an fp32 value, taken in fp64, rounds back to the same fp32 whatever its last bit.
-        size = (_sum(x * x, -1) / x.shape[-1] + eps).double().sqrt().float()
-        return (x / size[:, None] * weight).bfloat16()
+        mean_square = _sum(x * x, -1) / x.shape[-1]
+        rms = (mean_square + eps).double().sqrt().float()
+        return (x / rms[:, None] * weight).bfloat16()
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
@@ -131,6 +139,16 @@ class ReferenceKernels:
         return self.score(logits, temperature, (running <= targets[:, None]).sum(1))
 
 
+def _prefix_slots(position: int, table: Tensor) -> Tensor:
+    """The cache slots of a sequence's tokens, up to and including `position`."""
+    prompt_length, pages = table[0], table[1:]
+    # A response starts a new page, which leaves a gap after the prompt.
+    gap = -prompt_length % PAGE_SIZE
+    positions = torch.arange(position + 1)
+    places = torch.where(positions < prompt_length, positions, positions + gap)
+    return pages[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+
+
 def _sum(x: Tensor, dim: int) -> Tensor:
     """Add the two halves until one value is left: a tree that depends only on the length."""
     x = x.movedim(dim, 0)
@@ -149,13 +167,15 @@ def _multiply(x: Tensor, codes: Tensor, scales: Tensor, integer: bool) -> Tensor
         if integer:  # fp64 holds every partial sum exactly, so the order is free.
             sums = (a.double() @ w.double().T).float()
         else:
-            sums = torch.cat([_sum(block[:, None] * w, -1) for block in a.split(max(1, _BLOCK // w.numel()))])
+            blocks = a.split(max(1, _BLOCK // w.numel()))
+            sums = torch.cat([_sum(block[:, None] * w, -1) for block in blocks])
         total = total + sums * scale
     return total
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    (a, b), (cos, sin) = x.float().chunk(2, dim=-1), angles[:, None].chunk(2, dim=-1)
+    a, b = x.float().chunk(2, dim=-1)
+    cos, sin = angles[:, None].chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).bfloat16()
 
 
@@ -163,16 +183,19 @@ def _exp(x: Tensor) -> Tensor:
     """e^x = 2^n e^r, with a Taylor polynomial for r. Exactly 0 below -87."""
     bounded = x.clamp(-87, 87).double()
     n = (bounded / _LN2).round()
-    r, series = bounded - n * _LN2, torch.ones_like(bounded)
+    r = bounded - n * _LN2
+    series = torch.ones_like(r)
     for power in range(8, 0, -1):
         series = 1 + series * r / power
-    return torch.where(x < -87, 0.0, series.float() * ((n.int() + 127) << 23).view(torch.float32))
+    two_to_the_n = ((n.int() + 127) << 23).view(torch.float32)
+    return torch.where(x < -87, 0.0, series.float() * two_to_the_n)
 
 
 def _log(x: Tensor) -> Tensor:
     """ln(2^n m) = n ln 2 + 2 atanh((m - 1) / (m + 1))."""
     mantissa, n = torch.frexp(x.double())
-    z, series = (mantissa - 1) / (mantissa + 1), torch.zeros_like(mantissa)
+    z = (mantissa - 1) / (mantissa + 1)
+    series = torch.zeros_like(z)
     for power in range(25, 0, -2):
         series = 1 / power + series * z * z
     return (n.double() * _LN2 + 2 * z * series).float()

@@ -64,14 +64,6 @@ class ModelConfig:
             raise ValueError("every size must be positive.")
 
     @property
-    def positions(self) -> int:
-        return self.max_positions
-
-    @property
-    def vocabulary(self) -> int:
-        return self.vocab_size
-
-    @property
     def head(self) -> str:
         """The name of the matrix that gives the logits."""
         return EMBEDDING if self.tie_word_embeddings else LM_HEAD

@@ -1,7 +1,7 @@
 """Padding-free micro-batches, in which a prompt is stored and computed once for all its responses."""
 
 from collections.abc import Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
 from typing import Protocol
 
 import torch
@@ -21,59 +21,42 @@ class Tokens(Protocol):
 
 
 def own_share(responses: Sequence[Tokens], indices: Sequence[int], ranks: Ranks) -> list[int]:
-    """This rank's run of `indices`. The runs have about equal numbers of tokens."""
-    lengths = [len(responses[index].token_ids) for index in indices]
-    share = ranks.share(sum(lengths))
-    starts = accumulate(lengths, initial=0)
-    return [index for index, start in zip(indices, starts, strict=False) if share.start <= start < share.stop]
+    """This rank's run of `indices`. The ranks' runs have about equal numbers of tokens."""
+    own_tokens = ranks.share(_count_tokens(responses, indices))
+    share = []
+    start = 0
+    for index in indices:
+        if own_tokens.start <= start < own_tokens.stop:
+            share.append(index)
+        start += len(responses[index].token_ids)
+    return share
 
 
 def micro_batches(responses: Sequence[Tokens], indices: Sequence[int], most_tokens: int) -> Iterator[list[int]]:
     """Split `indices`, in order. A response that is longer than `most_tokens` goes alone."""
     batch: list[int] = []
     size = 0
-    for _, members in groupby(indices, key=lambda index: responses[index].prompt_ids):
-        group = list(members)
-        prompt = len(responses[group[0]].prompt_ids)
-        whole = prompt + sum(len(responses[index].token_ids) for index in group)
-        for index in group:
-            starts = index == group[0]
-            length = len(responses[index].token_ids) + (prompt if starts else 0)
-            # A group is split, and its prompt computed twice, only if no micro-batch could hold it.
-            if batch and size + (whole if starts and whole <= most_tokens else length) > most_tokens:
+    for prompt, members in groupby(indices, key=lambda index: responses[index].prompt_ids):
+        first, *others = group = list(members)
+        # A group is split, and its prompt computed twice, only if no micro-batch could hold it.
+        group_size = len(prompt) + _count_tokens(responses, group)
+        first_size = len(prompt) + len(responses[first].token_ids)
+        needed = group_size if group_size <= most_tokens else first_size
+        if batch and size + needed > most_tokens:
+            yield batch
+            batch, size = [], 0
+        batch.append(first)
+        size += first_size
+
+        for index in others:
+            length = len(responses[index].token_ids)
+            if size + length > most_tokens:
                 yield batch
-                batch, size = [], 0 if starts else prompt
+                batch, size = [], len(prompt)
             batch.append(index)
             size += length
     if batch:
         yield batch
-
-
-def response_states(model: Transformer, responses: Sequence[Tokens], recompute: bool = False) -> Tensor:
-    """The training forward, up to the head: one row for each response token, the row that predicts it."""
-    segments, groups, rows = [], [], []
-    tokens = pages = 0
-
-    def place(count: int) -> list[int]:
-        nonlocal tokens, pages
-        tokens, pages = tokens + count, pages + pages_for(count)
-        return list(range(pages - pages_for(count), pages))
-
-    for prompt, members in groupby(responses, key=lambda response: response.prompt_ids):
-        shared = place(len(prompt))
-        segments.append(Segment(prompt, 0, len(prompt), shared))
-        last, lengths = tokens - 1, [len(prompt)]
-        for response in members:
-            # The last token predicts nothing, so it is not run.
-            inputs = response.token_ids[:-1]
-            rows += [last, *range(tokens, tokens + len(inputs))]
-            segments.append(Segment(inputs, len(prompt), len(prompt), shared + place(len(inputs))))
-            lengths.append(len(inputs))
-        groups.append(tuple(lengths))
-    device = model.kernels.device
-    caches = model.scratch_caches(pages)
-    batch = TokenBatch.of(segments, device, tuple(groups))
-    return model.forward(batch, caches, torch.tensor(rows, device=device), recompute)
 
 
 def response_logprobs(
@@ -81,6 +64,52 @@ def response_logprobs(
 ) -> list[Tensor]:
     """The training forward: each response's log-probs, with gradients if they are on."""
     hidden = response_states(model, responses, recompute)
-    targets = torch.tensor([token for response in responses for token in response.token_ids], device=hidden.device)
+    targets = response_tokens(responses, hidden.device)
     logprobs = model.logprobs(hidden, targets, temperature).cpu()
     return list(logprobs.split([len(response.token_ids) for response in responses]))
+
+
+def response_states(model: Transformer, responses: Sequence[Tokens], recompute: bool = False) -> Tensor:
+    """The training forward, up to the head: for each response token, the row that predicts it."""
+    segments = []
+    groups = []
+    rows = []
+    num_tokens = num_pages = 0
+
+    def allocate(length: int) -> list[int]:
+        """Make room for a segment in the batch, and give its pages in the cache."""
+        nonlocal num_tokens, num_pages
+        first_page = num_pages
+        num_tokens += length
+        num_pages += pages_for(length)
+        return list(range(first_page, num_pages))
+
+    for prompt, members in groupby(responses, key=lambda response: response.prompt_ids):
+        prompt_pages = allocate(len(prompt))
+        segments.append(Segment(prompt, 0, len(prompt), prompt_pages))
+        last_prompt_row = num_tokens - 1
+        lengths = [len(prompt)]
+        for response in members:
+            # The prompt's last row predicts the first token. The last token predicts nothing, so it is not run.
+            inputs = response.token_ids[:-1]
+            rows += [last_prompt_row, *range(num_tokens, num_tokens + len(inputs))]
+            pages = prompt_pages + allocate(len(inputs))
+            segments.append(Segment(inputs, len(prompt), len(prompt), pages))
+            lengths.append(len(inputs))
+        groups.append(tuple(lengths))
+
+    device = model.kernels.device
+    batch = TokenBatch.of(segments, device, tuple(groups))
+    return model.forward(batch, model.scratch_caches(num_pages), torch.tensor(rows, device=device), recompute)
+
+
+def response_tokens(responses: Sequence[Tokens], device: torch.device) -> Tensor:
+    """All the responses' tokens, end to end."""
+    tokens = []
+    for response in responses:
+        tokens += response.token_ids
+    return torch.tensor(tokens, device=device)
+
+
+def _count_tokens(responses: Sequence[Tokens], indices: Sequence[int]) -> int:
+    return sum(len(responses[index].token_ids) for index in indices)

@@ -24,25 +24,27 @@ class ShardedParameters(Parameters):
     ) -> None:
         self._device = device
         mesh = init_device_mesh(device.type, (ranks.size,))
-        members = defaultdict(list)
+        names_by_block = defaultdict(list)
         for name in names:
-            members[block_of(name)].append(name)
+            names_by_block[block_of(name)].append(name)
         self._blocks: dict[str, Any] = {}
-        for key in sorted(members, key=_forward_order):
-            # Only this one block is ever whole.
-            block = fully_shard(_Block(members[key], initial), mesh=mesh, reshard_after_forward=True)
+        for key in sorted(names_by_block, key=_forward_order):
+            # Each block is sharded as soon as it is made, so only one is ever whole.
+            block = fully_shard(_Block(names_by_block[key], initial), mesh=mesh, reshard_after_forward=True)
             block.set_custom_all_gather(cast(Any, _NoGather()))
             block.set_unshard_in_backward(False)
             # The learner has already divided by the count over all ranks.
             block.set_gradient_divide_factor(1.0)
             block.set_force_sum_reduction_for_comms(True)
             self._blocks[key] = block
-        # A block then frees the buffer of the one before it.
+        # With one context, each block's reduction frees the buffer of the block before it.
         share_comm_ctx(list(self._blocks.values()))
         with torch.no_grad():
             # FSDP2 finishes its set-up in the first forward, and may move the shards then.
             self._through_all()
-            self._sharded = {n: p for b in self._blocks.values() for n, p in zip(b.names, b.parameters(), strict=True)}
+            self._sharded: dict[str, Any] = {}
+            for block in self._blocks.values():
+                self._sharded.update(zip(block.names, block.parameters(), strict=True))
             self.own = {}
             for name, sharded in self._sharded.items():
                 sharded.grad = torch.zeros_like(sharded)
@@ -66,6 +68,7 @@ class ShardedParameters(Parameters):
         )
 
     def _through_all(self) -> Tensor:
+        """Pass a dummy value through every block, in the order of the forward."""
         x = torch.zeros((), device=self._device, requires_grad=True)
         for block in self._blocks.values():
             x = block(x)
@@ -115,4 +118,8 @@ class _NoGather:
 
 
 def _forward_order(block: str) -> float:
-    return {EMBEDDING: -1, FINAL_NORM: torch.inf}.get(block) or int(block.rpartition(".")[2])
+    if block == EMBEDDING:
+        return -1
+    if block == FINAL_NORM:
+        return torch.inf
+    return int(block.rpartition(".")[2])

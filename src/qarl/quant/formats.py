@@ -33,9 +33,9 @@ class Scheme:
     weights: Format
     activations: Format
     divisors: tuple[float, ...] = ()
-    """A scale is the largest size over a divisor. Of several, each group takes the one with the least error."""
+    """A scale is a group's absmax over a divisor. Of several, each group takes the one with the least error."""
     group: int | None = None
-    """How many values along K share a scale. None is the whole row."""
+    """How many inputs share a scale. None is the whole row."""
 
     @property
     def grouped(self) -> bool:
@@ -65,19 +65,22 @@ SCHEMES = {
 @dataclass(frozen=True)
 class QuantizedWeight:
     codes: Tensor
-    """[..., N, K]. Int4 codes have 8 added and lie two to a byte, the earlier in the low bits."""
+    """[..., outputs, inputs]. Int4 codes have 8 added and lie two to a byte, the earlier in the low bits."""
     scales: Tensor | None
-    """bf16 [..., N, groups], or None for bf16 codes."""
+    """bf16 [..., outputs, groups], or None for bf16 codes."""
     scheme: Scheme
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return (*self.codes.shape[:-1], self.codes.shape[-1] * (2 if self.scheme.weights is INT4 else 1))
+        *rows, stored_per_row = self.codes.shape
+        codes_per_stored = 2 if self.scheme.weights is INT4 else 1
+        return (*rows, stored_per_row * codes_per_stored)
 
     def unscaled(self) -> Tensor:
         """The codes' own values, in fp32."""
         if self.scheme.weights is INT4:
-            return torch.stack([self.codes & 15, self.codes >> 4], dim=-1).flatten(-2).float() - 8
+            nibbles = torch.stack([self.codes & 15, self.codes >> 4], dim=-1)
+            return nibbles.flatten(-2).float() - 8
         return self.codes.float()
 
 
@@ -85,7 +88,8 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     """Quantize `bf16(weight)`. Scales are rounded to bf16 first, so an exported model is the trained one."""
     if scheme.weights is BF16:
         return QuantizedWeight(weight.bfloat16(), None, scheme)
-    groups = weight.bfloat16().float().unflatten(-1, (-1, scheme.group or weight.shape[-1]))
+    group_size = scheme.group or weight.shape[-1]
+    groups = weight.bfloat16().float().unflatten(-1, (-1, group_size))
     scales = _best_scales(groups, scheme)
     codes = _round(groups / scales, scheme.weights).flatten(-2)
     if scheme.weights is INT4:
@@ -101,7 +105,7 @@ def dequantize(weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> T
 
 
 def concatenate(parts: list[QuantizedWeight]) -> QuantizedWeight:
-    """Stack weights along N, so that one GEMM serves them all."""
+    """Stack weights along their outputs, so that one GEMM serves them all."""
     if len(parts) == 1:
         return parts[0]
     scales = [part.scales for part in parts if part.scales is not None]
@@ -115,16 +119,18 @@ def _round(values: Tensor, format: Format) -> Tensor:
 
 
 def _best_scales(groups: Tensor, scheme: Scheme) -> Tensor:
-    top = groups.abs().amax(dim=-1, keepdim=True)
+    absmax = groups.abs().amax(dim=-1, keepdim=True)
     # Dividing by a tensor is a true division on every device. Dividing by a number may multiply by its inverse.
-    candidates = (top / top.new_tensor(scheme.divisors)).bfloat16().float()
+    candidates = (absmax / absmax.new_tensor(scheme.divisors)).bfloat16().float()
     candidates = torch.where(candidates.abs() < _TINY, 1.0, candidates)
     if len(scheme.divisors) == 1:
         return candidates
     # Errors are counted in whole 1024ths of the largest value, so that their sum is exact in any order.
-    unit = torch.full_like(top, 1024) / top.clamp(min=_TINY)
-    errors = [
-        ((groups - _round(groups / scale, scheme.weights) * scale) * unit).int().square().sum(dim=-1)
-        for scale in candidates.split(1, dim=-1)
-    ]
-    return candidates.gather(-1, torch.stack(errors, dim=-1).argmin(dim=-1, keepdim=True))
+    unit = torch.full_like(absmax, 1024) / absmax.clamp(min=_TINY)
+    errors = []
+    for scale in candidates.split(1, dim=-1):
+        rounded = _round(groups / scale, scheme.weights) * scale
+        differences = ((groups - rounded) * unit).int()
+        errors.append(differences.square().sum(dim=-1))
+    best = torch.stack(errors, dim=-1).argmin(dim=-1, keepdim=True)
+    return candidates.gather(-1, best)

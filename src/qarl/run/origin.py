@@ -1,7 +1,8 @@
 """The model that a run began with: how it is recorded, and how it is found again."""
 
 from qarl.errors import QarlError
-from qarl.model.folder import ModelFolder, local_path
+from qarl.model.files import local_path
+from qarl.model.folder import ModelFolder
 from qarl.run.identity import Identity, digest
 
 # Keys of `Identity.fingerprints`.

@@ -32,6 +32,7 @@ class Policy:
     @staticmethod
     def of(folder: ModelFolder, settings: PolicySettings) -> "Policy":
         """The policy of the folder's own weights."""
+        _ = folder.tokenizer  # A damaged one is reported before the weights are read.
         plan = make_plan(folder.config, settings.quant)
         kernels = select_kernels(settings.hardware.device, plan.values())
         model = Transformer(Weights.quantize(folder.config, plan, kernels, folder))

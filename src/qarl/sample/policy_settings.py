@@ -7,6 +7,7 @@ from typing import Any
 
 from qarl.data.prompts import PromptSettings
 from qarl.kernels.settings import DeviceSettings
+from qarl.model.stored_prompts import stored_prompts
 from qarl.quant.settings import QuantSettings
 from qarl.run.identity import stored_settings
 from qarl.sample.settings import EngineSettings
@@ -24,8 +25,8 @@ class PolicySettings(Composed):
 
 
 def inherited(model: str | os.PathLike[str], names: Collection[str], given: dict[str, Any]) -> dict[str, Any]:
-    """`given`, and for a run folder the run's own values of the other `names`."""
-    stored = stored_settings(user_path(model))
+    """`given`, and for a run folder the run's own values of the other `names`. An export brings only its prompts."""
+    stored = stored_settings(user_path(model)) or stored_prompts(model)
     # A run is often read on another machine than the one that made it.
     wanted = set(names) - {"device"}
     # A group size or a list of unquantized layers belongs to the scheme that it was chosen for.

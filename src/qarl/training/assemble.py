@@ -107,7 +107,7 @@ def _open_model(settings: TrainSettings, folder: RunFolder) -> ModelFolder:
     model = origin.open_model(name, folder.remembered(origin.COMMIT))
     if model.commit:
         folder.remember(origin.COMMIT, model.commit)
-    prompt_room(model.config.positions, settings.sampling.max_new_tokens)
+    prompt_room(model.config.max_positions, settings.sampling.max_new_tokens)
     plan = make_plan(model.config, settings.quant)
     device = select_kernels(settings.hardware.device, plan.values()).device.type
     _check_hosts(model, device, folder.ranks)
@@ -134,7 +134,7 @@ def _encode(
     evaluation: dict[str, ProblemSet],
     data_was_reread: bool,
 ) -> tuple[Encoded, dict[str, Encoded]]:
-    room = prompt_room(model.config.positions, settings.sampling.max_new_tokens)
+    room = prompt_room(model.config.max_positions, settings.sampling.max_new_tokens)
     encode = partial(
         encode_problems,
         tokenizer=model.tokenizer,

@@ -17,7 +17,7 @@ class CollapseCheck:
     def __init__(self, learner: Learner, prompt: list[int]) -> None:
         self._learner = learner
         self._prompt = prompt[-1:]
-        self._chance = math.log(learner.state.folder.config.vocabulary)
+        self._chance = math.log(learner.state.folder.config.vocab_size)
         # A model that starts from zeros is at chance without having collapsed.
         self._began_at_chance = self._is_at_chance(self._probe()[1])
 

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterable
 
 import psutil
 
@@ -12,7 +13,7 @@ from qarl.kernels.cores import memory_limit
 from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig, block_of
 from qarl.model.plan import Plan, bf16_plan, make_plan
-from qarl.model.specs import LayerSpec, MoeSpec
+from qarl.model.specs import LayerSpec, MoeSpec, Shape
 from qarl.records import PAGE_SIZE, pages_for
 from qarl.sample.settings import HOST_CACHE_GIB
 from qarl.training.settings import TrainSettings
@@ -32,44 +33,54 @@ _SAVINGS: dict[str, dict[str, object]] = {
 
 def estimate(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int = 1) -> dict[str, float]:
     """One rank's bytes at the peak, by what holds them."""
-    total, trained = sum(map(math.prod, config.shapes.values())), config.trained_shapes(settings.update.lora_rank)
-    count = sum(map(math.prod, trained.values()))
-    muon = sum(map(math.prod, muon_shapes(config, settings)))
-    sampled = learned = packed_bytes(config, make_plan(config, settings.quant))
-    if settings.update.learner == "bf16":
-        learned = packed_bytes(config, bf16_plan(config))
-    # A rank's share of the sampler's old codes stays until the step ends, to count those that changed.
-    packed = sampled * (1 + 1 / ranks) + learned * (
-        (settings.update.learner == "bf16") + bool(settings.objective.kl_coef)
-    )
-    if settings.update.learner == "bf16" or settings.sampler.sampler != "builtin":
-        # The sampler's log-probs are not the learner's, so the learner keeps its last weights to compute old ones.
-        packed += learned
-    update = _update(config, settings, longest_prompt, ranks) + (_unsharded(trained) if ranks > 1 else 0)
+    trained_shapes = config.trained_shapes(settings.update.lora_rank)
+    num_trained = count_weights(trained_shapes.values())
+    masters = 8 * num_trained  # Each is an fp32 value and an fp32 gradient.
+    if settings.update.lora_rank:
+        masters += config.stored_bytes * count_weights(config.shapes.values())
+
+    # Muon keeps one bf16 moment of a weight, and AdamW two in fp32.
+    num_muon = count_weights(muon_shapes(config, settings))
+    optimizer = 2 * num_muon + 8 * (num_trained - num_muon)
+
+    # The cache is released before the update, so only the larger of the two counts.
+    cache = _cache_bytes(config, settings, longest_prompt, ranks)
+    update = _update_bytes(config, settings, longest_prompt, ranks)
+    if ranks > 1:
+        update += _reduction_bytes(trained_shapes)
     return {
         "runtime": _RUNTIME,
-        "masters and gradients": (8 * count + (config.stored_bytes * total if settings.update.lora_rank else 0))
-        / ranks,
-        "optimizer": (2 * muon + 8 * (count - muon)) / ranks,
-        "quantized weights": packed + 2 * config.vocabulary * config.hidden_size,
-        "cache or activations": max(_cache(config, settings, longest_prompt, ranks), update),
+        "masters and gradients": masters / ranks,
+        "optimizer": optimizer / ranks,
+        "quantized weights": _quantized_bytes(config, settings, ranks),
+        "cache or activations": max(cache, update),
     }
 
 
 def check_memory(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: Ranks = ALONE) -> None:
+    """Refuse a run that would not fit, and name the flags with which it would."""
+
     def need(settings: TrainSettings) -> float:
         return sum(estimate(config, settings, longest_prompt, ranks.size).values())
 
-    free = select_kernels(settings.hardware.device).free_memory()
-    room = min(ranks.gather(available_memory(ranks.on_this_host) if free is None else free))
+    free: float | None = select_kernels(settings.hardware.device).free_memory()
+    if free is None:
+        free = available_memory(ranks.on_this_host)
+    room = min(ranks.gather(free))
     if need(settings) <= room:
         return
-    flags, leaner = [], settings
+
+    remedy = "Use a smaller model or more memory"
+    flags = []
+    leaner = settings
     for flag, change in _SAVINGS.items():
-        if room < need(leaner) and need(changed := leaner.changed(**change)) < need(leaner):
+        changed = leaner.changed(**change)
+        if need(changed) < need(leaner):
             flags.append(flag)
             leaner = changed
-    remedy = f"It would fit with {' '.join(flags)}" if need(leaner) <= room else "Use a smaller model or more memory"
+        if need(leaner) <= room:
+            remedy = f"It would fit with {' '.join(flags)}"
+            break
     where = f" on each of its {ranks.size} ranks" if ranks.size > 1 else ""
     raise QarlError(
         f"this run needs about {need(settings) / GIB:.1f} GiB{where}, and {room / GIB:.1f} GiB is available. "
@@ -77,57 +88,94 @@ def check_memory(config: ModelConfig, settings: TrainSettings, longest_prompt: i
     )
 
 
-def available_memory(sharers: int = 1) -> float:
-    """What this process holds and could still get, within its container's limit, as one of `sharers` alike."""
-    room = psutil.virtual_memory().available / sharers + psutil.Process().memory_info().rss
-    return min(room, memory_limit() / sharers)
+def available_memory(num_processes: int = 1) -> float:
+    """What this process holds and could still get, within its container's limit, as one of several alike."""
+    held = psutil.Process().memory_info().rss
+    room = held + psutil.virtual_memory().available / num_processes
+    return min(room, memory_limit() / num_processes)
 
 
-def muon_shapes(config: ModelConfig, settings: TrainSettings) -> list[tuple[int, ...]]:
+def count_weights(shapes: Iterable[Shape]) -> int:
+    return sum(math.prod(shape) for shape in shapes)
+
+
+def muon_shapes(config: ModelConfig, settings: TrainSettings) -> list[Shape]:
+    """The shapes of the parameters that Muon updates."""
     if settings.optimizer.optimizer != "muon":
         return []
-    return list(
-        (config.trained_shapes(settings.update.lora_rank) if settings.update.lora_rank else config.projections).values()
-    )
+    if settings.update.lora_rank:
+        return list(config.trained_shapes(settings.update.lora_rank).values())
+    return list(config.projections.values())
 
 
 def packed_bytes(config: ModelConfig, plan: Plan) -> float:
-    return sum(
-        math.prod(config.shapes[f"{name}.weight"])
-        * (scheme.weights.bits / 8 + (2 / scheme.group if scheme.group else 0))
-        for name, scheme in plan.items()
-    )
+    """The size of the codes, and of the bf16 scales of groups. Those of whole rows are too few to count."""
+    total = 0.0
+    for name, scheme in plan.items():
+        bytes_per_weight = scheme.weights.bits / 8
+        if scheme.group:
+            bytes_per_weight += 2 / scheme.group
+        total += math.prod(config.shapes[f"{name}.weight"]) * bytes_per_weight
+    return total
 
 
-def _unsharded(trained: dict[str, tuple[int, ...]]) -> float:
-    """A block's whole gradient, and the buffers of its sum across ranks and of the last block's."""
-    blocks: Counter[str] = Counter()
-    for name, shape in trained.items():
-        blocks[block_of(name)] += math.prod(shape)
-    return 4 * 4 * max(blocks.values())
+def _quantized_bytes(config: ModelConfig, settings: TrainSettings, ranks: int) -> float:
+    """Every version of the weights that is held at once."""
+    embedding = 2 * config.vocab_size * config.hidden_size
+    samplers = packed_bytes(config, make_plan(config, settings.quant))
+    # A rank's share of the sampler's old codes stays until the step ends, to count those that changed.
+    total = embedding + samplers + samplers / ranks
+
+    in_bf16 = settings.update.learner == "bf16"
+    learners = packed_bytes(config, bf16_plan(config)) if in_bf16 else samplers
+    if in_bf16:
+        total += learners
+    if settings.objective.kl_coef:
+        total += learners  # The reference model.
+    if in_bf16 or settings.sampler.sampler != "builtin":
+        # The sampler's log-probs are not the learner's, so the learner keeps its last weights to compute old ones.
+        total += learners
+    return total
 
 
-def _cache(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
+def _reduction_bytes(trained_shapes: dict[str, Shape]) -> float:
+    """Four fp32 copies of the largest block: its whole gradient, and FSDP2's buffers for its sum and the last one's."""
+    block_sizes: Counter[str] = Counter()
+    for name, shape in trained_shapes.items():
+        block_sizes[block_of(name)] += math.prod(shape)
+    return 4 * 4 * max(block_sizes.values())
+
+
+def _cache_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
     prompts = math.ceil(settings.loop.prompts_per_step / ranks)
     responses = min(prompts * settings.loop.samples_per_prompt, settings.engine.rollout_batch)
     pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.sampling.max_new_tokens)
+    bytes_per_token = 0
+    for layer in config.layers:
+        _, k_size, v_size = layer.mixer.heads.qkv_sizes
+        bytes_per_token += 2 * (k_size + v_size)
     # By default a GPU's cache shrinks to what is free, so no more than this is needed there either.
-    budget = settings.engine.kv_cache_gib or HOST_CACHE_GIB
-    return min(budget * GIB, pages * PAGE_SIZE * sum(4 * layer.mixer.heads.qkv_sizes[1] for layer in config.layers))
+    budget = (settings.engine.kv_cache_gib or HOST_CACHE_GIB) * GIB
+    return min(budget, pages * PAGE_SIZE * bytes_per_token)
 
 
-def _update(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
-    whole_step = settings.loop.prompts_per_step * (
-        longest_prompt + settings.loop.samples_per_prompt * settings.sampling.max_new_tokens
-    )
-    tokens = max(
-        min(settings.update.micro_batch_tokens, whole_step / ranks), longest_prompt + settings.sampling.max_new_tokens
-    )
-    per_layer = [_activation_bytes(layer, config.hidden_size) for layer in config.layers]
-    kept = 4 * config.hidden_size * len(config.layers) if settings.update.recompute_activations else sum(per_layer)
-    logits = 4 * min(tokens * config.vocabulary, LOGITS_KEPT + LOGITS_PER_CHUNK)
-    dequantized = 6 * max(map(math.prod, config.shapes.values()))
-    return tokens * (kept + 3 * max(per_layer)) + logits + dequantized
+def _update_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
+    """What the forward and the backward of one micro-batch take."""
+    longest_response = settings.sampling.max_new_tokens
+    group_tokens = longest_prompt + settings.loop.samples_per_prompt * longest_response
+    own_tokens = settings.loop.prompts_per_step * group_tokens / ranks
+    # A micro-batch holds at least one whole sequence.
+    tokens = max(min(settings.update.micro_batch_tokens, own_tokens), longest_prompt + longest_response)
+
+    by_layer = [_activation_bytes(layer, config.hidden_size) for layer in config.layers]
+    kept = sum(by_layer)
+    if settings.update.recompute_activations:
+        kept = 4 * config.hidden_size * len(config.layers)  # Only each layer's fp32 input.
+    working = 3 * max(by_layer)
+    logits = 4 * min(tokens * config.vocab_size, LOGITS_KEPT + LOGITS_PER_CHUNK)
+    # The backward unpacks one weight at a time, to at most bf16, and dequantizes it, to at most fp32.
+    dequantized = 6 * max(math.prod(shape) for shape in config.shapes.values())
+    return tokens * (kept + working) + logits + dequantized
 
 
 def _activation_bytes(layer: LayerSpec, hidden_size: int) -> int:

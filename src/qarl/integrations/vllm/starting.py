@@ -11,7 +11,8 @@ from typing import Any
 from qarl.errors import QarlError
 from qarl.integrations.vllm.server import VERSION, Server, ServerError
 from qarl.model.families import read_config
-from qarl.model.folder import ModelFolder, local_path
+from qarl.model.files import local_path
+from qarl.model.folder import ModelFolder
 from qarl.quant.settings import QuantSettings
 from qarl.settings import flag
 

@@ -1,4 +1,7 @@
-"""The native CPU backend: allocates each result and hands the buffers to csrc/."""
+"""The native CPU backend: allocates each result and hands the buffers to csrc/.
+
+As there, a GEMM has `m` tokens, `n` outputs and `k` inputs.
+"""
 
 import math
 
@@ -28,9 +31,8 @@ class CpuKernels:
         self.instruction_set = instruction_set or native.chosen_instruction_set()
         self._native = native.load(self.instruction_set)
         self._panel = self._native.panel_width()
-        self.gradients: Gradients = CpuGradients(
-            self._native, bfloat16 if self.instruction_set == "avx512" else float32
-        )
+        has_bf16_products = self.instruction_set == "avx512"
+        self.gradients: Gradients = CpuGradients(self._native, bfloat16 if has_bf16_products else float32)
 
     def free_memory(self) -> int | None:
         return None
@@ -43,7 +45,8 @@ class CpuKernels:
             return QuantizedWeight(weight.bfloat16(), None, scheme)
         weight = (weight if weight.dtype is bfloat16 else weight.float()).contiguous()
         *rows, k = weight.shape
-        group, divisors = scheme.group or k, torch.tensor(scheme.divisors, dtype=float32)
+        group = scheme.group or k
+        divisors = torch.tensor(scheme.divisors, dtype=float32)
         codes = torch.empty(*rows, k * scheme.weights.bits // 8, dtype=scheme.weights.storage)
         scales = torch.empty(*rows, k // group, dtype=bfloat16)
         self._native.quantize(
@@ -55,7 +58,8 @@ class CpuKernels:
     def dequantize(self, weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
         if weight.scales is None:
             return weight.codes.to(dtype)
-        format, (*rows, k) = weight.scheme.weights, weight.shape
+        format = weight.scheme.weights
+        *rows, k = weight.shape
         out = torch.empty(weight.shape, dtype=dtype)
         self._native.dequantize(
             address(weight.codes, format.storage), address(weight.scales, bfloat16), math.prod(rows), k,
@@ -64,22 +68,29 @@ class CpuKernels:
         return out
 
     def pack(self, weight: QuantizedWeight) -> PackedWeight:
-        format, (*stack, n, k) = weight.scheme.weights, weight.shape
-        experts, panels = math.prod(stack), math.ceil(n / self._panel)
-        codes = torch.empty(experts, panels, math.ceil(k * format.bits / 32), self._panel, dtype=int32)
+        """Interleave panels of neighbouring outputs, 32 bits at a time, so that a vector's lanes are outputs."""
+        format = weight.scheme.weights
+        *stack, n, k = weight.shape
+        experts = math.prod(stack)
+        panels = math.ceil(n / self._panel)
+        words = math.ceil(k * format.bits / 32)
+        codes = torch.empty(experts, panels, words, self._panel, dtype=int32)
         self._native.pack(address(weight.codes, format.storage), experts, n, k, _FORMATS[format], codes.data_ptr())
         scales = weight.scales
         if scales is not None:
-            scales = F.pad(scales, (0, 0, 0, -n % self._panel)).view(experts, panels, self._panel, -1).mT.contiguous()
+            padded = F.pad(scales, (0, 0, 0, -n % self._panel))
+            scales = padded.view(experts, panels, self._panel, -1).mT.contiguous()
         return PackedWeight(codes, scales, weight.scheme, weight.shape)
 
     def unpack(self, weight: PackedWeight) -> QuantizedWeight:
-        format, (*stack, n, k) = weight.scheme.weights, weight.shape
+        format = weight.scheme.weights
+        *stack, n, k = weight.shape
         codes = torch.empty(*stack, n, k // 2 if format is INT4 else k, dtype=format.storage)
         self._native.unpack(weight.codes.data_ptr(), math.prod(stack), n, k, _FORMATS[format], codes.data_ptr())
         scales = weight.scales
         if scales is not None:
-            scales = scales.mT.reshape(*stack, -1, scales.shape[2])[..., :n, :].contiguous()
+            padded = scales.mT.reshape(*stack, -1, scales.shape[2])
+            scales = padded[..., :n, :].contiguous()
         return QuantizedWeight(codes, scales, weight.scheme)
 
     def count_flips(self, old: PackedWeight, new: PackedWeight) -> int:
@@ -96,7 +107,9 @@ class CpuKernels:
         multiplier: float = 1.0,
         dtype: torch.dtype = bfloat16,
     ) -> Tensor:
-        (m, k), n, scheme = x.shape, weight.shape[-2], weight.scheme
+        m, k = x.shape
+        n = weight.shape[-2]
+        scheme = weight.scheme
         if k != weight.shape[-1]:
             raise TypeError(f"rows of {k} values cannot meet a weight of shape {weight.shape}")
         out = torch.empty(m, n, dtype=dtype)
@@ -132,14 +145,16 @@ class CpuKernels:
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
-        rows, both = gate_up.shape
-        out = torch.empty(rows, both // 2, dtype=bfloat16)
-        self._native.swiglu(address(gate_up, bfloat16), rows, both // 2, out.data_ptr())
+        rows = gate_up.shape[0]
+        size = gate_up.shape[1] // 2
+        out = torch.empty(rows, size, dtype=bfloat16)
+        self._native.swiglu(address(gate_up, bfloat16), rows, size, out.data_ptr())
         return out
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         rows, count = logits.shape
-        experts, weights = torch.empty(rows, top_k, dtype=int64), torch.empty(rows, top_k, dtype=float32)
+        experts = torch.empty(rows, top_k, dtype=int64)
+        weights = torch.empty(rows, top_k, dtype=float32)
         self._native.route(
             address(logits, float32), rows, count, top_k, renormalize, experts.data_ptr(), weights.data_ptr()
         )
@@ -160,7 +175,9 @@ class CpuKernels:
         return self._score(logits, temperature, uniforms, torch.empty(len(logits), dtype=int64))
 
     def _score(self, logits: Tensor, temperature: float, uniforms: Tensor | None, tokens: Tensor) -> Scores:
-        logprobs, entropy = torch.empty(len(logits), dtype=float32), torch.empty(len(logits), dtype=float32)
+        """With `uniforms`, the kernel first draws into `tokens`."""
+        logprobs = torch.empty(len(logits), dtype=float32)
+        entropy = torch.empty(len(logits), dtype=float32)
         self._native.score(
             address(logits, float32), *logits.shape, temperature, address(uniforms, torch.float64),
             address(tokens, int64), logprobs.data_ptr(), entropy.data_ptr(),

@@ -20,12 +20,14 @@ class CpuGradients(Gradients):
 
     def rms_norm(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
         rows, width = x.shape
-        to_x, partial = torch.empty_like(x), x.new_empty(rows // _ROWS_PER_BLOCK + 1, width)
+        grad_x = torch.empty_like(x)
+        # Each block of rows sums into a row of its own, so the result does not depend on the threads.
+        partial = x.new_empty(rows // _ROWS_PER_BLOCK + 1, width)
         self._native.rms_norm_gradient(
             address(grad, bfloat16), address(x, float32), address(weight, float32), rows, width, eps,
-            to_x.data_ptr(), len(partial), partial.data_ptr(),
+            grad_x.data_ptr(), len(partial), partial.data_ptr(),
         )  # fmt: skip
-        return to_x, partial.sum(0)
+        return grad_x, partial.sum(0)
 
     def swiglu(self, grad: Tensor, gate_up: Tensor) -> Tensor:
         out = torch.empty_like(gate_up)
@@ -33,13 +35,16 @@ class CpuGradients(Gradients):
         return out
 
     def attention(self, grad: Tensor, qkv: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads) -> Tensor:
-        spans, end = [], 0
+        # For each segment: its first token and its length, then those of the prompt that it follows, if any.
+        spans = []
+        end = 0
         for lengths in batch.groups:
             prompt = end
             for index, length in enumerate(lengths):
                 spans.append((end, length, prompt, lengths[0] if index else 0))
                 end += length
-        segments, out = torch.tensor(spans, dtype=torch.int32), torch.empty_like(qkv)
+        segments = torch.tensor(spans, dtype=torch.int32)
+        out = torch.empty_like(qkv)
         self._native.attention_gradient(
             address(grad, bfloat16), address(qkv, bfloat16), heads.num_heads, heads.num_kv_heads, heads.head_dim,
             address(rope, float32), heads.scale, segments.data_ptr(), len(spans), out.data_ptr(),

@@ -18,7 +18,8 @@ class TritonKernels:
 
     def __init__(self, device: torch.device) -> None:
         """On the CPU, the kernels run under Triton's interpreter."""
-        self.device, self._on_gpu = device, device.type == "cuda"
+        self.device = device
+        self._on_gpu = device.type == "cuda"
         self.instruction_set = "interpreter"
         if self._on_gpu:
             self.instruction_set = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
@@ -27,7 +28,7 @@ class TritonKernels:
     def free_memory(self) -> int | None:
         if not self._on_gpu:
             return None
-        # What torch keeps from the last update is in pieces of the wrong sizes.
+        # Release the blocks that torch has kept from the last update: the cache could not reuse them.
         torch.cuda.empty_cache()
         return torch.cuda.mem_get_info(self.device)[0]
 

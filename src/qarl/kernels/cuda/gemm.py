@@ -29,11 +29,15 @@ def gemm(
     multiplier: float = 1.0,
     dtype: torch.dtype = torch.bfloat16,
 ) -> Tensor:
-    (m, k), n, scheme = x.shape, weight.shape[-2], weight.scheme
+    m, k = x.shape
+    n = weight.shape[-2]
+    scheme = weight.scheme
     if k != weight.shape[-1]:
         raise TypeError(f"rows of {k} values cannot meet a weight of shape {weight.shape}")
-    inputs, out = quantize(x, scheme.inputs), x.new_empty(m, n, dtype=dtype)
-    experts, group = 1 if offsets is None else weight.shape[0], scheme.group or k
+    inputs = quantize(x, scheme.inputs)
+    out = x.new_empty(m, n, dtype=dtype)
+    experts = 1 if offsets is None else weight.shape[0]
+    group = scheme.group or k
     step = min(_STEP_BYTES * 8 // scheme.activations.bits, max(_SHORTEST_STEP, power_of_two(group)))
     # Only the device knows each expert's rows. This many tiles cover any split, and those left over return at once.
     row_tiles = min(m, tiles(m, _ROWS) + experts - 1)

@@ -13,7 +13,8 @@ _PARTS = tl.constexpr(2.0**40)
 
 
 def score(logits: Tensor, temperature: float, tokens: Tensor) -> Scores:
-    logprobs, entropy = logits.new_empty(len(logits)), logits.new_empty(len(logits))
+    logprobs = logits.new_empty(len(logits))
+    entropy = logits.new_empty(len(logits))
     _launch(_score, logits, temperature, tokens, logprobs, entropy)
     return Scores(tokens, logprobs, entropy)
 
@@ -25,7 +26,8 @@ def sample(logits: Tensor, temperature: float, uniforms: Tensor) -> Scores:
 
 
 def _launch(kernel: triton.JITFunction, logits: Tensor, temperature: float, *per_row: Tensor) -> None:
-    (count, width), (rows, columns) = logits.shape, row_tile(logits.shape[1], BLOCK)
+    count, width = logits.shape
+    rows, columns = row_tile(width, BLOCK)
     launch(
         kernel, (tiles(count, rows),), logits, *per_row, count, float(temperature), WIDTH=width, ROWS=rows,
         COLUMNS=columns, num_warps=16,

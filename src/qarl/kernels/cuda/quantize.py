@@ -15,14 +15,16 @@ _WHOLE = tl.constexpr(1.5 * 2.0**23)
 
 
 def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
-    weight, format = weight.bfloat16(), scheme.weights
+    weight = weight.bfloat16()
+    format = scheme.weights
     if format is BF16:
         return QuantizedWeight(weight, None, scheme)
     *stack, k = weight.shape
     group = scheme.group or k
     codes = weight.new_empty(*stack, k * format.bits // 8, dtype=format.storage)
     scales = weight.new_empty(*stack, k // group)
-    (rows, columns), count = row_tile(group), scales.numel()
+    rows, columns = row_tile(group)
+    count = scales.numel()
     launch(
         _quantize, (tiles(count, rows),), weight, codes.view(torch.uint8), scales, count, WIDTH=group,
         FORMAT=format.name, LOWEST=float(format.lowest), HIGHEST=float(format.highest), DIVISORS=scheme.divisors,
@@ -34,8 +36,10 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype) -> Tensor:
     if weight.scales is None:
         return weight.codes.to(dtype)
-    out, group = weight.scales.new_empty(weight.shape, dtype=dtype), weight.scheme.group or weight.shape[-1]
-    (rows, columns), count = row_tile(group), weight.scales.numel()
+    out = weight.scales.new_empty(weight.shape, dtype=dtype)
+    group = weight.scheme.group or weight.shape[-1]
+    rows, columns = row_tile(group)
+    count = weight.scales.numel()
     launch(
         _dequantize, (tiles(count, rows),), weight.codes, weight.scales, out, count, WIDTH=group,
         NIBBLES=weight.scheme.weights.bits == 4, ROWS=rows, COLUMNS=columns, num_warps=warps_for(columns),

@@ -12,7 +12,8 @@ _ELEMENTWISE_COLUMNS = 1024
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    (count, width), out = x.shape, x.new_empty(x.shape, dtype=torch.bfloat16)
+    count, width = x.shape
+    out = x.new_empty(x.shape, dtype=torch.bfloat16)
     rows, columns = row_tile(width)
     launch(
         _rms_norm, (tiles(count, rows),), x, weight, out, count, float(eps), WIDTH=width, ROWS=rows, COLUMNS=columns,
@@ -33,7 +34,8 @@ def _rms_norm(values, weight, out, count, eps, WIDTH: tl.constexpr, ROWS: tl.con
 
 def swiglu(gate_up: Tensor) -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
-    out, (rows, columns) = gate_up.new_empty(count, width), row_tile(width, _ELEMENTWISE_COLUMNS)
+    out = gate_up.new_empty(count, width)
+    rows, columns = row_tile(width, _ELEMENTWISE_COLUMNS)
     grid = tiles(count, rows), tiles(width, columns)
     launch(_swiglu, grid, gate_up, out, count, WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=8)
     return out
@@ -50,7 +52,8 @@ def _swiglu(gate_up, out, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMN
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
     count, width = logits.shape
-    experts, weights = logits.new_empty(count, top_k, dtype=torch.int64), logits.new_empty(count, top_k)
+    experts = logits.new_empty(count, top_k, dtype=torch.int64)
+    weights = logits.new_empty(count, top_k)
     rows, columns = row_tile(width)
     launch(
         _route, (tiles(count, rows),), logits, experts, weights, count, WIDTH=width, TOP_K=top_k,
@@ -86,7 +89,8 @@ def _route(
 
 
 def combine(outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor, multiplier: float) -> Tensor:
-    (count, width), out = residual.shape, residual.new_empty(residual.shape)
+    count, width = residual.shape
+    out = residual.new_empty(residual.shape)
     rows, columns = row_tile(width, _ELEMENTWISE_COLUMNS)
     launch(
         _combine, (tiles(count, rows), tiles(width, columns)), outputs, places, weights, residual, out, count,
