@@ -1,9 +1,28 @@
 // What attention and its backward share.
 #pragma once
 
+#include "quantize.h"
 #include "vec.h"
 
 namespace qarl {
+
+// Up to a page of consecutive positions.
+struct Run {
+  const uint32_t* page;
+  int64_t position, count;
+};
+
+inline void copy_widened(const bf16* from, int64_t size, float* to) {
+  for_vectors(size, [&](int64_t i, int n) QARL_LAMBDA { store(to + i, load(from + i, n), n); });
+}
+
+// One head's key or value as the int8 cache holds it: writes the codes, and returns their scale.
+inline bf16 quantize_head(const float* row, int64_t head_dim, int8_t* codes) {
+  const float divisor = largest_code(kInt8);
+  bf16 scale;
+  quantize_row(row, head_dim, kInt8, head_dim, &divisor, 1, (uint8_t*)codes, &scale);
+  return scale;
+}
 
 // RoPE, or with `direction` -1 its transpose.
 template <class T>

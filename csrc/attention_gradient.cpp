@@ -57,8 +57,12 @@ Matrix zeros(Scratch& scratch, int64_t rows, int64_t columns) {
   return {data, columns};
 }
 
-void copy_widened(const bf16* from, int64_t size, float* to) {
-  for_vectors(size, [&](int64_t i, int n) QARL_LAMBDA { store(to + i, load(from + i, n), n); });
+// Replaces a key or value with what the int8 cache makes of it.
+void round_to_int8(float* row, int64_t size) {
+  thread_local Scratch scratch;
+  int8_t* codes = scratch.get<int8_t>(size);
+  float scale = to_float(quantize_head(row, size, codes));
+  for (int64_t d = 0; d < size; d++) row[d] = codes[d] * scale;
 }
 
 // Scores become probabilities, and their gradients become those of the scores. Past `visible` both are zero.
@@ -81,6 +85,7 @@ struct Job {
   int64_t heads, kv_heads, head_dim;
   const float* rope;
   float scale;
+  Format cache_format;
   bf16* out;
   int64_t width = (heads + 2 * kv_heads) * head_dim, padded = round_up(head_dim, kPanel);
 };
@@ -93,17 +98,22 @@ struct Span {
 
 // Writes the queries' gradients, and leaves those of every key and value that they see in `to_keys` and `to_values`.
 void differentiate(const Job& job, const Span& span, int64_t head, Matrix to_keys, Matrix to_values) {
-  thread_local Scratch scratch[9];
+  thread_local Scratch scratch[10];
   const int64_t size = job.head_dim, sharing = job.heads / job.kv_heads, columns = round_up(span.length(), kPanel) + kLanes;
   bf16* rotated = scratch[0].get<bf16>(size);
+  float* value = scratch[9].get<float>(size);
   Matrix keys = zeros(scratch[1], span.length(), job.padded);
   Matrix keys_across = zeros(scratch[2], size, columns), values_across = zeros(scratch[3], size, columns);
   for (int64_t p = 0; p < span.length(); p++) {
     const bf16* key = job.qkv + span.token(p) * job.width + (job.heads + head) * size;
     rotate(key, job.rope + p * size, 1.f, size, rotated);
     copy_widened(rotated, size, keys.row(p));
-    for (int64_t d = 0; d < size; d++)
-      keys_across.row(d)[p] = keys.row(p)[d], values_across.row(d)[p] = to_float(key[job.kv_heads * size + d]);
+    copy_widened(key + job.kv_heads * size, size, value);
+    if (job.cache_format == kInt8) {
+      round_to_int8(keys.row(p), size);
+      round_to_int8(value, size);
+    }
+    for (int64_t d = 0; d < size; d++) keys_across.row(d)[p] = keys.row(p)[d], values_across.row(d)[p] = value[d];
   }
 
   Matrix queries = zeros(scratch[4], kQueriesAtOnce, job.padded), grads = zeros(scratch[5], kQueriesAtOnce, job.padded);
@@ -132,11 +142,8 @@ void differentiate(const Job& job, const Span& span, int64_t head, Matrix to_key
   }
 }
 
-}  // namespace
-
-void attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
-                        const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out) {
-  const Job job{grad, qkv, heads, kv_heads, head_dim, rope, scale, out};
+void differentiate_all(const Job& job, const int32_t* segments, int64_t count) {
+  const int64_t kv_heads = job.kv_heads, head_dim = job.head_dim;
   const Span* spans = reinterpret_cast<const Span*>(segments);
   const int64_t tokens = spans[count - 1].first + spans[count - 1].count, row = 2 * job.padded;
   thread_local Scratch total_scratch, part_scratch;
@@ -166,13 +173,25 @@ void attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_
     const Span& span = spans[i / kv_heads];
     for (int64_t head = i % kv_heads, p = span.seen_before; p < span.length(); p++) {
       const float* total = totals.row(head * tokens + span.token(p));
-      bf16* key = out + span.token(p) * job.width + (heads + head) * head_dim;
-      rotate(total, rope + p * head_dim, -1.f, head_dim, key);
+      bf16* key = job.out + span.token(p) * job.width + (job.heads + head) * head_dim;
+      rotate(total, job.rope + p * head_dim, -1.f, head_dim, key);
       for_vectors(head_dim, [&](int64_t d, int n) QARL_LAMBDA {
         store(key + kv_heads * head_dim + d, load(total + job.padded + d), n);
       });
     }
   });
+}
+
+}  // namespace
+
+void attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
+                        const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out) {
+  differentiate_all({grad, qkv, heads, kv_heads, head_dim, rope, scale, kBf16, out}, segments, count);
+}
+
+void int8_attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
+                             const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out) {
+  differentiate_all({grad, qkv, heads, kv_heads, head_dim, rope, scale, kInt8, out}, segments, count);
 }
 
 }  // namespace qarl

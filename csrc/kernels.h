@@ -32,6 +32,11 @@ int64_t page_words(int64_t head_dim);
 void attention(const bf16* qkv, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t head_dim, const float* rope,
                float scale, const int32_t* layout, const int32_t* tables, int64_t table_width, uint32_t* cache,
                bf16* out);
+// The same, on a cache of int8 codes.
+int64_t int8_page_words(int64_t head_dim);
+void int8_attention(const bf16* qkv, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t head_dim,
+                    const float* rope, float scale, const int32_t* layout, const int32_t* tables, int64_t table_width,
+                    uint32_t* cache, bf16* out);
 
 // rowwise.cpp
 void rms_norm(const float* x, const float* weight, int64_t rows, int64_t width, float eps, bf16* out);
@@ -54,6 +59,8 @@ void swiglu_gradient(const bf16* grad, const bf16* gate_up, int64_t rows, int64_
 // first token and the length of its prompt. A prompt has length 0 there, and its responses follow it.
 void attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
                         const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out);
+void int8_attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
+                             const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out);
 
 template <class F>
 void for_each_kernel(F f) {
@@ -66,6 +73,8 @@ void for_each_kernel(F f) {
   f("gemm", gemm);
   f("page_words", page_words);
   f("attention", attention);
+  f("int8_page_words", int8_page_words);
+  f("int8_attention", int8_attention);
   f("rms_norm", rms_norm);
   f("swiglu", swiglu);
   f("route", route);
@@ -74,6 +83,7 @@ void for_each_kernel(F f) {
   f("rms_norm_gradient", rms_norm_gradient);
   f("swiglu_gradient", swiglu_gradient);
   f("attention_gradient", attention_gradient);
+  f("int8_attention_gradient", int8_attention_gradient);
 }
 
 }  // namespace qarl
