@@ -12,11 +12,12 @@ from typing import Any
 import qarl
 from benchmarks import workloads
 from benchmarks.peers.common import peak_memory_gib, report
+from qarl.quant.settings import CacheSettings
 
 
 def rollout(args: argparse.Namespace) -> dict[str, Any]:
-    policy = qarl.load(args.model, scheme=args.scheme, head_scheme=args.head_scheme)
-    work = workloads.rollout(args.batch, args.new_tokens)
+    policy = qarl.load(args.model, scheme=args.scheme, head_scheme=args.head_scheme, kv_cache=args.kv_cache)
+    work = workloads.rollout(args.batch, args.new_tokens, args.group)
     policy.generate(work.prompts[:1], samples=1, max_new_tokens=2)
     started = time.perf_counter()
     policy.generate(work.prompts, work.samples, 1)
@@ -46,6 +47,7 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
                 model=args.model,
                 scheme=args.scheme,
                 head_scheme=args.head_scheme,
+                kv_cache=args.kv_cache,
                 optimizer=args.optimizer,
                 data=data,
                 reward=workloads.parity_reward,
@@ -123,8 +125,10 @@ def main() -> None:
     parser.add_argument("--model", default=workloads.MODEL)
     parser.add_argument("--scheme", default="w8a8")
     parser.add_argument("--head-scheme", default="bf16")
+    parser.add_argument("--kv-cache", default=CacheSettings.parse({}).kv_cache)
     parser.add_argument("--optimizer", default="adamw")
     parser.add_argument("--batch", type=int, default=workloads.PROMPTS * workloads.SAMPLES, help="of a rollout")
+    parser.add_argument("--group", type=int, help="samples of each prompt in a rollout; by default set by --batch")
     parser.add_argument("--prompts", type=int, default=workloads.PROMPTS, help="of a step")
     parser.add_argument("--samples", type=int, default=workloads.SAMPLES, help="of a step")
     parser.add_argument("--new-tokens", type=int, default=workloads.NEW_TOKENS)

@@ -22,6 +22,17 @@ def _decode(batch: int) -> Suite:
     return Suite(["decode_tokens_per_second"], contenders, [("qarl w4a8, int8 head", "llama.cpp Q4_0")])
 
 
+_KV_CACHE = Suite(
+    ["tokens_per_second", "peak_memory_gib"],
+    {
+        "bf16 cache": "ours rollout --kv-cache bf16",
+        "int8 cache": "ours rollout --kv-cache int8",
+        "bf16 cache, long": "ours rollout --kv-cache bf16 --batch 16 --group 8 --new-tokens 1024",
+        "int8 cache, long": "ours rollout --kv-cache int8 --batch 16 --group 8 --new-tokens 1024",
+    },
+    [("int8 cache", "bf16 cache"), ("int8 cache, long", "bf16 cache, long")],
+)
+
 SUITES = {
     "rollout": Suite(
         ["tokens_per_second"],
@@ -46,6 +57,7 @@ SUITES = {
     ),
     "decode-8": _decode(8),
     "decode-1": _decode(1),
+    "kv-cache": _KV_CACHE,
     "moe": Suite(
         ["tokens_per_second"],
         {f"qarl {scheme}": f"ours rollout --model {MOE} --batch 16 --scheme {scheme}" for scheme in ("w4a8", "bf16")},
@@ -82,6 +94,7 @@ GPU_SUITES = {
         },
         [("qarl w8a8", peer) for peer in ("vLLM bf16", "transformers bf16", "qarl bf16")],
     ),
+    "kv-cache": _KV_CACHE,
     # The first step compiles Triton's kernels, so both sides are timed after it.
     "step": Suite(
         SUITES["step"].columns,

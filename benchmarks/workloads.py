@@ -33,9 +33,9 @@ class RolloutWorkload:
         return len(self.prompts) * self.samples * self.new_tokens
 
 
-def rollout(batch: int = PROMPTS * SAMPLES, new_tokens: int = NEW_TOKENS) -> RolloutWorkload:
-    """`batch` responses: in groups of 8 from a batch of 64 up, and each with a prompt of its own below that."""
-    samples = SAMPLES if batch >= PROMPTS * SAMPLES else 1
+def rollout(batch: int = PROMPTS * SAMPLES, new_tokens: int = NEW_TOKENS, group: int | None = None) -> RolloutWorkload:
+    """`batch` responses: by default in groups of 8 from a batch of 64 up, and each with its own prompt below that."""
+    samples = group or (SAMPLES if batch >= PROMPTS * SAMPLES else 1)
     if batch < 1 or batch % samples:
         raise SystemExit(f"error: a batch must be from 1 to {PROMPTS * SAMPLES}, or a multiple of {SAMPLES}.")
     generator = random.Random(SEED)

@@ -32,11 +32,11 @@ MODELS = {"Qwen3-8B": QWEN3_8B, "Qwen3-30B-A3B": QWEN3_30B_A3B}
 KERNELS = TritonKernels(torch.device("meta"))
 
 
-def build(config, scheme, lora_rank=0):
+def build(config, scheme, lora_rank=0, kv_cache="bf16"):
     source = SimpleNamespace(config=config, value=lambda name: torch.empty(config.shapes[name], device="meta"))
     masters = Adapters(source, KERNELS, lora_rank, 0) if lora_rank else Masters(source, KERNELS)
     return Transformer(
-        Weights.quantize(config, make_plan(config, QuantSettings(scheme=scheme)), KERNELS, masters), masters
+        Weights.quantize(config, make_plan(config, QuantSettings(scheme=scheme)), KERNELS, masters), masters, kv_cache
     ), masters
 
 

@@ -23,16 +23,16 @@ from qarl.sample.sampling import Sampling
 PROMPTS = [list(range(3, 24)), [7], list(range(100, 116))]
 
 
-def build(path, kernels, **quantization):
+def build(path, kernels, kv_cache="bf16", **quantization):
     folder = ModelFolder(path)
     masters = Masters(folder, kernels)
     plan = make_plan(folder.config, QuantSettings(**quantization))
-    return quantized(folder.config, plan, kernels, masters), masters
+    return quantized(folder.config, plan, kernels, masters, kv_cache), masters
 
 
-def quantized(config, plan, kernels, masters):
+def quantized(config, plan, kernels, masters, kv_cache="bf16"):
     """Its caches start as NaN, so that reading a slot that was never written shows."""
-    model = Transformer(Weights.quantize(config, plan, kernels, masters), masters)
+    model = Transformer(Weights.quantize(config, plan, kernels, masters), masters, kv_cache)
     for layer in model.layers:
         new_cache = layer.mixer.new_cache
         layer.mixer.new_cache = lambda pages, new_cache=new_cache: new_cache(pages).fill_(torch.nan)
@@ -72,9 +72,12 @@ def test_a_quantized_head_is_exact(kernels, tiny_model, head):
     assert learner_agrees(model, sample(model)[0])
 
 
-@pytest.mark.parametrize(("family", "scheme"), [("llama", "w8a8"), ("granitemoe", "bf16")])
-def test_scheduling_threads_and_packing_change_no_bit(kernels, tiny_model, family, scheme):
-    model, _ = build(tiny_model(family, tied_routers=True), kernels, scheme=scheme)
+@pytest.mark.parametrize(
+    ("family", "scheme", "kv_cache"),
+    [("llama", "w8a8", "bf16"), ("granitemoe", "bf16", "bf16"), ("qwen3_moe", "w8a8", "int8")],
+)
+def test_scheduling_threads_and_packing_change_no_bit(kernels, tiny_model, family, scheme, kv_cache):
+    model, _ = build(tiny_model(family, tied_routers=True), kernels, kv_cache, scheme=scheme)
     with threads(2):
         plain, _ = sample(model, 36, 1.3)
     seven_pages = 7.5 * sum(cache.nbytes for cache in model.new_caches(1)) / 2**30

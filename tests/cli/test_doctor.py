@@ -6,7 +6,7 @@ import torch
 from qarl import cli
 from qarl.cli import doctor
 from qarl.kernels.cpu.backend import CpuKernels
-from qarl.quant.formats import SCHEMES
+from qarl.quant.formats import INT8, SCHEMES
 
 
 @pytest.fixture(autouse=True)
@@ -55,3 +55,16 @@ def test_a_faulty_kernel_fails_with_its_kind_of_fault(one_scheme, monkeypatch, c
     monkeypatch.setattr(CpuKernels, kernel, lambda *args, **keywords: spoil(honest(*args, **keywords)))
     facts = report(capsys, 1)
     assert not facts["ok"] and reason in facts["schemes"]["w8a8"]["reason"]
+
+
+def test_a_fault_of_the_int8_cache_alone_fails_the_doctor(one_scheme, monkeypatch, capsys):
+    honest = CpuKernels.attention
+
+    def attention(self, qkv, rope, batch, cache, heads):
+        result = honest(self, qkv, rope, batch, cache, heads)
+        return result.roll(64, 1) if heads.cache_format is INT8 else result
+
+    monkeypatch.setattr(CpuKernels, "attention", attention)
+    facts = report(capsys, 1)
+    assert facts["schemes"]["w8a8"]["status"] == "ok"
+    assert "model is inaccurate" in facts["kv_cache"]["int8"]["reason"]

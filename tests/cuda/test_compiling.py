@@ -16,7 +16,7 @@ from dry_run import KERNELS, MODELS, QWEN3_30B_A3B, build, compiling  # noqa: E4
 
 from qarl.kernels.batch import TokenBatch  # noqa: E402
 from qarl.kernels.heads import AttentionHeads  # noqa: E402
-from qarl.quant.formats import SCHEMES  # noqa: E402
+from qarl.quant.formats import INT8, SCHEMES  # noqa: E402
 from qarl.records import Segment, pages_for  # noqa: E402
 from qarl.sample.sampling import Sampling, draw  # noqa: E402
 
@@ -129,9 +129,22 @@ def test_rows_that_start_off_alignment_run_the_same_binary():
         AttentionHeads(7, 1, 24, 1),
         AttentionHeads(4, 2, 6, 1),
         AttentionHeads(8, 1, 256, 1),
+        AttentionHeads(7, 1, 22, 1, INT8),
+        AttentionHeads(8, 1, 256, 1, INT8),
     ],
 )
 def test_attention_compiles_for_other_heads(card, heads):
+    check_attention(card, heads)
+
+
+@pytest.mark.parametrize(
+    "card", [pytest.param(80, marks=pytest.mark.slow), pytest.param(89, marks=pytest.mark.slow), 90]
+)
+def test_attention_compiles_with_the_int8_cache(card):
+    check_attention(card, replace(QWEN3_30B_A3B.layers[0].mixer.heads, cache_format=INT8))
+
+
+def check_attention(card, heads):
     batch = TokenBatch.of([Segment([0], 0, 1, [0])], KERNELS.device)
     qkv, rope = meta(1, sum(heads.qkv_sizes)), meta(1, heads.head_dim, dtype=torch.float32)
     with compiling(card) as binaries:

@@ -49,8 +49,9 @@ def no_launches():
 
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_k": 5, "top_p": 0.9}], ids=str)
 @pytest.mark.parametrize("name", MODELS)
-def test_a_recorded_step_never_touches_the_host(name, sampling):
-    model, devices = build(MODELS[name], "w4a8")[0], Devices()
+@pytest.mark.parametrize("kv_cache", ["bf16", "int8"])
+def test_a_recorded_step_never_touches_the_host(kv_cache, name, sampling):
+    model, devices = build(MODELS[name], "w4a8", kv_cache=kv_cache)[0], Devices()
 
     def record(step):
         with devices:

@@ -10,6 +10,7 @@ from backends import same_bits, threads
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.heads import AttentionHeads
+from qarl.quant.formats import INT8
 from qarl.records import Segment, pages_for
 
 PAGES = 32
@@ -20,9 +21,18 @@ shapes = pytest.mark.parametrize(
         AttentionHeads(7, 1, 24, 0.3),
         AttentionHeads(2, 2, 128, 0.09),
         AttentionHeads(4, 2, 6, 1.0),
+        AttentionHeads(9, 3, 64, 0.125, INT8),
+        AttentionHeads(5, 1, 22, 0.3, INT8),
     ],
-    ids=str,
+    ids=lambda heads: f"{heads.num_heads}-{heads.num_kv_heads}-{heads.head_dim}-{heads.cache_format.name}",
 )
+
+
+def through_int8(x):
+    """Each row as the int8 cache holds it, with the gradient of the row itself."""
+    scale = (x.abs().amax(-1, keepdim=True) / 127).bfloat16()
+    rounded = (x / scale).round().clamp(-127, 127) * scale
+    return x + (rounded - x).detach()
 
 
 class Group:
@@ -67,6 +77,8 @@ class Group:
             q, k = (torch.complex(*part.chunk(2, -1)) * turn for part in (q, k))
             q, k = (torch.cat([part.real, part.imag], -1) for part in (q, k))
             q, k = (part + (part.bfloat16() - part).detach() for part in (q, k))
+            if heads.cache_format is INT8:
+                k, v = through_int8(k), through_int8(v)
             k, v = (part.repeat_interleave(heads.num_heads // heads.num_kv_heads, 0) for part in (k, v))
             scores = q @ k.mT * heads.scale + torch.full((len(rows), len(rows)), -torch.inf).triu(1)
             results.append((scores.softmax(-1) @ v).transpose(0, 1).flatten(1)[len(prompt) if results else 0 :])
@@ -117,17 +129,38 @@ def test_where_the_shared_prompt_ends_changes_no_bit(kernels, heads):
 
 @shapes
 def test_the_gradient_matches_autograd_in_float64(kernels, heads):
-    group, device = Group(heads, 21, [0, 250, 1, 30, *[2] * 8]), kernels.device
+    assert_gradient_matches(kernels, Group(heads, 21, [0, 250, 1, 30, *[2] * 8]))
+
+
+def test_the_forward_and_the_backward_see_the_int8_caches_rounded_keys_and_values(kernels):
+    group = Group(AttentionHeads(2, 1, 16, 0.25, INT8), 21, [30])
+    # One large channel makes the others' rounding coarse. No rotation mixes it with a query's other channels.
+    group.rope[:, 0], group.rope[:, 8] = 1, 0
+    for qkv in group.qkv:
+        by_head = qkv.view(-1, 4, 16)
+        by_head[:, :2, 0] = 0
+        by_head[:, 2:, 0] = 63.5
+    group.place(0)
+    result = group.run(kernels, nan_cache(kernels, group.heads), group.whole())
+    torch.testing.assert_close(result.double(), group.in_float64(torch.cat(group.qkv).double()), rtol=8e-3, atol=8e-3)
+    assert_gradient_matches(kernels, group, compared=torch.arange(16) > 0)
+
+
+def assert_gradient_matches(kernels, group, compared=None):
+    """`compared` says which of each head's channels have a gradient that counts."""
+    heads, device = group.heads, kernels.device
+    compared = torch.ones(heads.head_dim) if compared is None else compared
     group.place(0)
     qkv = torch.cat(group.qkv)
     leaf = qkv.double().requires_grad_()
     result = group.in_float64(leaf)
-    grad = torch.randn(result.shape).bfloat16()
+    grad = (torch.randn(result.shape) * compared.repeat(heads.num_heads)).bfloat16()
     result.backward(grad.double())
     batch = group.batch(group.whole(), device)
     ours = kernels.gradients.attention(grad.to(device), qkv.to(device), group.rope.to(device), batch, heads).cpu()
     for part, expected in zip(ours.split(heads.qkv_sizes, 1), leaf.grad.split(heads.qkv_sizes, 1), strict=True):
-        assert (part - expected).norm() < 0.015 * expected.norm()
+        counted = compared.repeat(part.shape[1] // heads.head_dim)
+        assert ((part - expected) * counted).norm() < 0.015 * (expected * counted).norm()
 
 
 def test_the_gradient_does_not_hold_the_prompt_once_for_each_response():

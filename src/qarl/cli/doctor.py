@@ -1,4 +1,4 @@
-"""`qarl doctor`: the device and kernels in use, and a check of each scheme on them."""
+"""`qarl doctor`: the device and kernels in use, and a check of each scheme and of the int8 KV cache on them."""
 
 import argparse
 import json
@@ -42,10 +42,13 @@ def run(args: argparse.Namespace) -> int:
         checks[scheme] = check_scheme(device, scheme)
         if not args.json:
             print(printable(_row(scheme, checks[scheme])), flush=True)
-    ok = all(check.status != "failed" for check in checks.values())
+    cache_check = check_scheme(device, "bf16", kv_cache="int8")
+    ok = all(check.status != "failed" for check in [*checks.values(), cache_check])
     if args.json:
-        print(json.dumps(facts | {"schemes": {name: asdict(check) for name, check in checks.items()}, "ok": ok}))
+        schemes = {name: asdict(check) for name, check in checks.items()}
+        print(json.dumps(facts | {"schemes": schemes, "kv_cache": {"int8": asdict(cache_check)}, "ok": ok}))
     else:
+        print(printable(_row("int8 KV", cache_check)))
         print("\nAll is well." if ok else "\nA check failed. Please report it, with all of the above.")
     return 0 if ok else 1
 

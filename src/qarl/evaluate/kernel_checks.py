@@ -20,7 +20,7 @@ from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant import formats as quant
 from qarl.quant.formats import FP8, SCHEMES, Scheme
-from qarl.quant.settings import QuantSettings
+from qarl.quant.settings import CacheName, QuantSettings
 from qarl.sample.generate import generate
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import EngineSettings
@@ -78,7 +78,7 @@ class _RandomWeights:
         return self._values[name]
 
 
-def check_scheme(device: str, name: str) -> Check:
+def check_scheme(device: str, name: str, kv_cache: CacheName = "bf16") -> Check:
     try:
         kernels = select_kernels(device, [SCHEMES[name]])
     except QarlError as refusal:
@@ -87,7 +87,7 @@ def check_scheme(device: str, name: str) -> Check:
     scheme = plan[next(iter(_CONFIG.projections))]
     try:
         gemm_error = _gemm_error(kernels, scheme)
-        mismatch, model_error = _model_gaps(kernels, plan)
+        mismatch, model_error = _model_gaps(kernels, plan, kv_cache)
     except Exception as error:  # Whatever a compiler or a driver raises belongs in the report.
         return Check("failed", f"{type(error).__name__}: {error}")
 
@@ -128,11 +128,11 @@ def _gemm_error(kernels: Kernels, scheme: Scheme) -> float:
 
 
 @torch.no_grad()
-def _model_gaps(kernels: Kernels, plan: Plan) -> tuple[float, float]:
+def _model_gaps(kernels: Kernels, plan: Plan, kv_cache: CacheName) -> tuple[float, float]:
     """`Check.mismatch` and `Check.model_error`."""
     source = _RandomWeights()
-    model = Transformer(Weights.quantize(_CONFIG, plan, kernels, source))
-    reference = Transformer(Weights.quantize(_CONFIG, plan, ReferenceKernels(), source))
+    model = Transformer(Weights.quantize(_CONFIG, plan, kernels, source), kv_cache=kv_cache)
+    reference = Transformer(Weights.quantize(_CONFIG, plan, ReferenceKernels(), source), kv_cache=kv_cache)
     rollouts = generate(model, None, EngineSettings.parse({"prefill_tokens": 40}), _PROMPTS, _SAMPLING)
 
     sampled = torch.cat([rollout.logprobs for rollout in rollouts])

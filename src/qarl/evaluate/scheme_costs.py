@@ -24,7 +24,7 @@ from qarl.model.plan import Plan, bf16_plan, make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
-from qarl.quant.settings import QuantSettings, SchemeName
+from qarl.quant.settings import CacheName, QuantSettings, SchemeName
 from qarl.records import Problem, Rollout
 from qarl.sample.generate import generate
 from qarl.sample.policy_settings import PolicySettings
@@ -143,21 +143,22 @@ class _Comparison:
         self.folder = folder
         self.kernels = kernels
         self.prompts = prompts
+        self.kv_cache = settings.cache.kv_cache
         self.engine_settings = settings.engine
         self.sampling = Sampling.taken_from(settings.measuring, samples=settings.measuring.samples_per_prompt)
 
         logger.info("sampling %d responses in bf16", len(prompts) * self.sampling.samples)
-        self.bf16 = self._quantize(bf16_plan(folder.config))
+        self.bf16 = self._quantize(bf16_plan(folder.config), "bf16")
         self.bf16_rollouts = self._sample(self.bf16)
         self.bf16_forward = _forward(self.bf16, self.bf16_rollouts, self.sampling.temperature)
 
     def costs(self, plan: Plan) -> dict[str, Any]:
         temperature = self.sampling.temperature
-        if plan == self.bf16.weights.plan:
+        if plan == self.bf16.weights.plan and self.kv_cache == self.bf16.kv_cache:
             model, rollouts = self.bf16, self.bf16_rollouts
             on_bf16_rollouts = aligned_learner = bf16_learner = self.bf16_forward
         else:
-            model = self._quantize(plan)
+            model = self._quantize(plan, self.kv_cache)
             rollouts = self._sample(model)
             on_bf16_rollouts = _forward(model, self.bf16_rollouts, temperature)
             aligned_learner = _forward(model, rollouts, temperature)
@@ -183,8 +184,9 @@ class _Comparison:
             "by_position": by_position,
         }
 
-    def _quantize(self, plan: Plan) -> Transformer:
-        return Transformer(Weights.quantize(self.folder.config, plan, self.kernels, self.folder))
+    def _quantize(self, plan: Plan, kv_cache: CacheName) -> Transformer:
+        weights = Weights.quantize(self.folder.config, plan, self.kernels, self.folder)
+        return Transformer(weights, kv_cache=kv_cache)
 
     def _sample(self, model: Transformer) -> list[Rollout]:
         return generate(model, self.folder, self.engine_settings, self.prompts, self.sampling)

@@ -8,7 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
+from qarl.kernels.cache import INT8_CACHE
 from qarl.kernels.heads import AttentionHeads
+from qarl.quant.formats import INT8, dequantize, quantize
 
 # How many queries' attention is differentiated at once. It keeps memory linear in the sequence length.
 _QUERY_CHUNK = 256
@@ -67,6 +69,10 @@ class Gradients:
         num_rotated = num_heads + heads.num_kv_heads
         rotated = _rotate(by_head[:, :num_rotated], angles, 1).bfloat16()
         inputs = torch.cat([rotated, by_head[:, num_rotated:]], dim=1)
+        if heads.cache_format is INT8:
+            # Straight-through: the gradient is taken at the rounded keys and values, and passes the rounding unchanged.
+            cached = dequantize(quantize(inputs[:, num_heads:], INT8_CACHE), self.dtype)
+            inputs = torch.cat([inputs[:, :num_heads], cached], dim=1)
         inputs = inputs.to(self.dtype).transpose(0, 1)[None]
         grad = grad.to(self.dtype).unflatten(1, (-1, heads.head_dim)).transpose(0, 1)[None]
 

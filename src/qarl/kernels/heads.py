@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from qarl.quant.formats import BF16, Format
+
 
 @dataclass(frozen=True)
 class AttentionHeads:
@@ -10,6 +12,8 @@ class AttentionHeads:
     head_dim: int
     scale: float
     """What the scores are multiplied by before the softmax."""
+    cache_format: Format = BF16
+    """What keys and values are rounded to: BF16, or INT8 with a scale for each token and head."""
 
     @property
     def qkv_sizes(self) -> list[int]:

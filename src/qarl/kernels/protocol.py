@@ -115,12 +115,13 @@ class Kernels(Protocol):
         """Prepare a weight for the backward. Whether it is dequantized for that is the backend's own business."""
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
-        """One layer's keys and values, in bf16 and unwritten. Its layout is the backend's own."""
+        """One layer's keys and values, unwritten. Its layout is the backend's own, also for `heads.cache_format`."""
 
     def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         """Rotate queries and keys, write keys and values to the cache, and attend to each token's prefix.
 
         `qkv` and the result are bf16. `rope` is fp32 [positions, head_dim]: cosines, then sines.
+        Every key and value is read back from the cache, so a token sees its own rounded too.
         """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
+from qarl.kernels.cache import INT8_CACHE, codes_and_scales, new_plain_cache
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.products import DequantizedBackward
@@ -86,16 +87,16 @@ class ReferenceKernels:
         return DequantizedBackward(self, weight)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
-        return torch.empty(pages * PAGE_SIZE, 2 * heads.num_kv_heads, heads.head_dim, dtype=torch.bfloat16)
+        return new_plain_cache(pages, heads, self.device)
 
     def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         positions, slots, segments = batch.layout.unbind(1)
         q, k, v = (part.unflatten(1, (-1, heads.head_dim)) for part in qkv.split(heads.qkv_sizes, dim=1))
         q, k = _rotate(q, rope[positions]), _rotate(k, rope[positions])
-        cache[slots] = torch.cat([k, v], dim=1)
+        _write_cache(cache, slots, torch.cat([k, v], dim=1), heads)
         results = []
         for query, position, table in zip(q.float(), positions.tolist(), batch.tables[segments], strict=True):
-            prefix = cache[_prefix_slots(position, table)].float()
+            prefix = _read_cache(cache, _prefix_slots(position, table), heads)
             keys, values = prefix.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=1).chunk(2, dim=1)
             scores = _sum(keys * query, -1)
             weights = _exp((scores - scores.amax(0)) * heads.scale)[..., None]
@@ -147,6 +148,24 @@ def _prefix_slots(position: int, table: Tensor) -> Tensor:
     positions = torch.arange(position + 1)
     places = torch.where(positions < prompt_length, positions, positions + gap)
     return pages[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+
+
+def _write_cache(cache: Tensor, slots: Tensor, keys_and_values: Tensor, heads: AttentionHeads) -> None:
+    if heads.cache_format is not INT8:
+        cache[slots] = keys_and_values
+        return
+    quantized = quant.quantize(keys_and_values, INT8_CACHE)
+    assert quantized.scales is not None
+    codes, scales = codes_and_scales(cache)
+    codes[slots] = quantized.codes
+    scales[slots] = quantized.scales
+
+
+def _read_cache(cache: Tensor, slots: Tensor, heads: AttentionHeads) -> Tensor:
+    if heads.cache_format is not INT8:
+        return cache[slots].float()
+    codes, scales = codes_and_scales(cache)
+    return codes[slots].float() * scales[slots].float()
 
 
 def _sum(x: Tensor, dim: int) -> Tensor:

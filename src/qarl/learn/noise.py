@@ -32,7 +32,7 @@ def measure_noise(passes: Passes, examples: list[Example]) -> float:
 
     model = passes.state.learner_model()
     config = replace(model.config, embedding_multiplier=model.config.embedding_multiplier * _NUDGE)
-    nudged = Transformer(replace(model.weights, config=config))
+    nudged = Transformer(replace(model.weights, config=config), kv_cache=model.kv_cache)
     gaps = torch.cat(passes.score(nudged, sample)) - torch.cat(passes.score(model, sample))
     mask = torch.cat([example.mask for example in sample])
     # For small gaps, the KL is half their mean square.

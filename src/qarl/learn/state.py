@@ -13,6 +13,7 @@ from qarl.model.masters import Adapters, Masters
 from qarl.model.plan import bf16_plan, make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
+from qarl.quant.settings import CacheName
 
 
 class LearnerState:
@@ -27,6 +28,8 @@ class LearnerState:
         update = settings.update
         self._sampler_plan = make_plan(folder.config, settings.quant)
         self._learner_plan = self._sampler_plan if update.learner == "aligned" else bf16_plan(folder.config)
+        self._sampler_cache = settings.cache.kv_cache
+        self._learner_cache: CacheName = self._sampler_cache if update.learner == "aligned" else "bf16"
         self._kernels = kernels = select_kernels(settings.hardware.device, self._sampler_plan.values())
         self._models: tuple[Transformer, Transformer] | None = None
 
@@ -41,7 +44,8 @@ class LearnerState:
         self.reference: Transformer | None = None
         """The starting model, for a KL penalty."""
         if settings.objective.kl_coef:
-            self.reference = Transformer(Weights.quantize(folder.config, self._learner_plan, kernels, folder))
+            weights = Weights.quantize(folder.config, self._learner_plan, kernels, folder)
+            self.reference = Transformer(weights, kv_cache=self._learner_cache)
         self.requantize()
 
     def learner_model(self) -> Transformer:
@@ -68,13 +72,13 @@ class LearnerState:
         self._models = None
         config = self.folder.config
         weights = Weights.quantize(config, self._learner_plan, self._kernels, self.masters, self.version, self.ranks)
-        learner = Transformer(weights, self.masters)
+        learner = Transformer(weights, self.masters, self._learner_cache)
         # An aligned learner and its sampler share one `Weights`: the same codes, not a copy of them.
         if self._sampler_plan != self._learner_plan:
             weights = Weights.quantize(
                 config, self._sampler_plan, self._kernels, self.masters, self.version, self.ranks
             )
-        self._models = learner, Transformer(weights)
+        self._models = learner, Transformer(weights, kv_cache=self._sampler_cache)
         return self._models
 
     def tensors(self) -> dict[str, Tensor]:

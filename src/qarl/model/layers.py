@@ -4,6 +4,7 @@ A mixer or an MLP takes its normalized input and the fp32 residual stream. It re
 added, since the last kernel does that addition as it writes.
 """
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -11,14 +12,19 @@ from torch import Tensor, float32
 
 from qarl.kernels.autograd import Norm, Ops
 from qarl.kernels.batch import TokenBatch
+from qarl.model.key_balance import balancing_multipliers, probes
 from qarl.model.rope import rope_table
 from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
 from qarl.model.weights import Weights
+from qarl.quant.formats import INT8, Format
 
 
 class Attention:
-    def __init__(self, spec: AttentionSpec, layer: str, weights: Weights, ops: Ops) -> None:
+    def __init__(
+        self, spec: AttentionSpec, layer: str, weights: Weights, ops: Ops, input_norm: Norm, cache_format: Format
+    ) -> None:
         self.spec = spec
+        self.heads = replace(spec.heads, cache_format=cache_format)
         self.ops = ops
         self.multiplier = weights.config.residual_multiplier
         self.rope = rope_table(spec.rope, weights.kernels.device)
@@ -27,21 +33,38 @@ class Attention:
         if spec.qk_norm:
             self.q_norm = weights.norms[f"{layer}.self_attn.q_norm"]
             self.k_norm = weights.norms[f"{layer}.self_attn.k_norm"]
+        self.balance = self._find_balance(input_norm) if cache_format is INT8 else None
 
     def new_cache(self, num_pages: int) -> Tensor:
         """Pages for this layer's keys and values."""
-        return self.ops.kernels.new_cache(num_pages, self.spec.heads)
+        return self.ops.kernels.new_cache(num_pages, self.heads)
 
     def forward(self, x: Tensor, residual: Tensor, batch: TokenBatch, cache: Tensor) -> Tensor:
-        ops, heads = self.ops, self.spec.heads
-        qkv = ops.linear(x, self.qkv)
-        if self.spec.qk_norm:
-            q, k, v = qkv.split(heads.qkv_sizes, dim=1)
-            q = self._norm_each_head(q, self.q_norm)
-            k = self._norm_each_head(k, self.k_norm)
-            qkv = torch.cat([q, k, v], dim=1)
-        attended = ops.attention(qkv, self.rope, batch, cache, heads)
+        ops = self.ops
+        qkv = self._project(x)
+        if self.balance is not None:
+            qkv = qkv * self.balance
+        attended = ops.attention(qkv, self.rope, batch, cache, self.heads)
         return ops.linear(attended, self.output, residual=residual, multiplier=self.multiplier, dtype=float32)
+
+    def _project(self, x: Tensor) -> Tensor:
+        """Queries, keys and values, before RoPE."""
+        qkv = self.ops.linear(x, self.qkv)
+        if not self.spec.qk_norm:
+            return qkv
+        q, k, v = qkv.split(self.heads.qkv_sizes, dim=1)
+        q = self._norm_each_head(q, self.q_norm)
+        k = self._norm_each_head(k, self.k_norm)
+        return torch.cat([q, k, v], dim=1)
+
+    # Autograd will keep the result, which it cannot do with a tensor that was made in inference mode.
+    @torch.inference_mode(False)
+    @torch.no_grad()
+    def _find_balance(self, input_norm: Norm) -> Tensor:
+        """The multipliers that even out the keys' channels. key_balance.py says why."""
+        x = probes(len(input_norm.weight), self.ops.kernels.device)
+        qkv = self._project(self.ops.rms_norm(x, input_norm))
+        return balancing_multipliers(qkv, self.heads)
 
     def _norm_each_head(self, x: Tensor, norm: Norm) -> Tensor:
         by_head = x.float().contiguous().view(-1, self.spec.heads.head_dim)
@@ -98,11 +121,12 @@ _CLASS_OF_SPEC: dict[type, Any] = {AttentionSpec: Attention, MlpSpec: Mlp, MoeSp
 
 
 class Layer:
-    def __init__(self, spec: LayerSpec, name: str, weights: Weights, ops: Ops) -> None:
+    def __init__(self, spec: LayerSpec, name: str, weights: Weights, ops: Ops, cache_format: Format) -> None:
         self.name = name
         self.ops = ops
         self.norm_before_mixer = weights.norms[f"{name}.{spec.norm_before_mixer}"]
-        self.mixer: Attention = _CLASS_OF_SPEC[type(spec.mixer)](spec.mixer, name, weights, ops)
+        mixer_class = _CLASS_OF_SPEC[type(spec.mixer)]
+        self.mixer: Attention = mixer_class(spec.mixer, name, weights, ops, self.norm_before_mixer, cache_format)
         self.norm_before_mlp = weights.norms[f"{name}.{spec.norm_before_mlp}"]
         self.mlp: Mlp | Moe = _CLASS_OF_SPEC[type(spec.mlp)](spec.mlp, name, weights, ops)
 

@@ -11,19 +11,24 @@ from qarl.kernels.batch import TokenBatch
 from qarl.model.config import EMBEDDING, FINAL_NORM, layer_name
 from qarl.model.layers import Layer
 from qarl.model.weights import Weights
+from qarl.quant.formats import CACHE_FORMATS
+from qarl.quant.settings import CacheName
 
 
 class Transformer:
-    def __init__(self, weights: Weights, gradients: GradientBuffers | None = None) -> None:
+    def __init__(
+        self, weights: Weights, gradients: GradientBuffers | None = None, kv_cache: CacheName = "bf16"
+    ) -> None:
         """A cheap view of one version of the weights. With buffers for their gradients, it can be trained."""
         self.weights = weights
         self.gradients = gradients
+        self.kv_cache = kv_cache
         self.config = weights.config
         self.kernels = weights.kernels
         self.ops = Ops(weights.kernels, gradients)
         self.layers: list[Layer] = []
         for index, spec in enumerate(self.config.layers):
-            self.layers.append(Layer(spec, layer_name(index), weights, self.ops))
+            self.layers.append(Layer(spec, layer_name(index), weights, self.ops, CACHE_FORMATS[kv_cache]))
         self.norm = weights.norms[FINAL_NORM]
         self.head = weights.linears[self.config.head]
 

@@ -60,6 +60,7 @@ SCHEMES = {
     "w4a16": Scheme(INT4, BF16, SCALE_RULES["absmax"]),
     "fp8": Scheme(FP8, FP8, (448.0,)),
 }
+CACHE_FORMATS = {"bf16": BF16, "int8": INT8}
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from pydantic import Field
 from qarl.settings import OneOrMore, Settings
 
 SchemeName = Literal["bf16", "w8a8", "w4a8", "w4a16", "fp8"]
+CacheName = Literal["bf16", "int8"]
 
 
 class QuantSettings(Settings):
@@ -20,3 +21,10 @@ class QuantSettings(Settings):
     """Layers to leave in bf16, by any run of parts of their names: down_proj, layers.0, layers.*.self_attn."""
     head_scheme: SchemeName = "bf16"
     """The scheme of the LM head."""
+
+
+class CacheSettings(Settings):
+    """Apart from `QuantSettings`, since the cache belongs to no scheme and an export does not hold it."""
+
+    kv_cache: CacheName = "bf16"
+    """The format of cached keys and values, for the sampler and the learner alike. int8 takes about half the memory."""

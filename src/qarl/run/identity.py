@@ -22,7 +22,7 @@ FORMAT = 1
 RECORD = "qarl.json"
 CONFIG = "config.toml"
 
-FIRST_NUMERICS: dict[str, Any] = {"tbpo_band": "fixed"}
+FIRST_NUMERICS: dict[str, Any] = {"tbpo_band": "fixed", "kv_cache": "bf16"}
 """Settings that change what is computed, with the values that a run made before they existed has.
 
 A resumed run keeps its own value of any of these that the command leaves out.

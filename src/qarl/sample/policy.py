@@ -35,7 +35,8 @@ class Policy:
         _ = folder.tokenizer  # A damaged one is reported before the weights are read.
         plan = make_plan(folder.config, settings.quant)
         kernels = select_kernels(settings.hardware.device, plan.values())
-        model = Transformer(Weights.quantize(folder.config, plan, kernels, folder))
+        weights = Weights.quantize(folder.config, plan, kernels, folder)
+        model = Transformer(weights, kv_cache=settings.cache.kv_cache)
         return Policy(folder, settings, lambda: model)
 
     def generate(

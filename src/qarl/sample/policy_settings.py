@@ -8,7 +8,7 @@ from typing import Any
 from qarl.data.prompts import PromptSettings
 from qarl.kernels.settings import DeviceSettings
 from qarl.model.stored_prompts import stored_prompts
-from qarl.quant.settings import QuantSettings
+from qarl.quant.settings import CacheSettings, QuantSettings
 from qarl.run.identity import stored_settings
 from qarl.sample.settings import EngineSettings
 from qarl.settings import Composed, only, user_path
@@ -20,6 +20,7 @@ class PolicySettings(Composed):
 
     hardware: DeviceSettings
     quant: QuantSettings
+    cache: CacheSettings
     prompts: PromptSettings
     engine: EngineSettings
 

@@ -3,17 +3,20 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
+from dataclasses import replace
 
 import psutil
 
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.errors import QarlError
 from qarl.kernels.autograd import LOGITS_KEPT, LOGITS_PER_CHUNK
+from qarl.kernels.cache import bytes_per_head
 from qarl.kernels.cores import memory_limit
 from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig, block_of
 from qarl.model.plan import Plan, bf16_plan, make_plan
 from qarl.model.specs import LayerSpec, MoeSpec, Shape
+from qarl.quant.formats import CACHE_FORMATS
 from qarl.records import PAGE_SIZE, pages_for
 from qarl.sample.settings import HOST_CACHE_GIB
 from qarl.training.settings import TrainSettings
@@ -152,8 +155,8 @@ def _cache_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: i
     pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.sampling.max_new_tokens)
     bytes_per_token = 0
     for layer in config.layers:
-        _, k_size, v_size = layer.mixer.heads.qkv_sizes
-        bytes_per_token += 2 * (k_size + v_size)
+        heads = replace(layer.mixer.heads, cache_format=CACHE_FORMATS[settings.cache.kv_cache])
+        bytes_per_token += 2 * heads.num_kv_heads * bytes_per_head(heads)
     # By default a GPU's cache shrinks to what is free, so no more than this is needed there either.
     budget = (settings.engine.kv_cache_gib or HOST_CACHE_GIB) * GIB
     return min(budget, pages * PAGE_SIZE * bytes_per_token)

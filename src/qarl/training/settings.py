@@ -135,6 +135,7 @@ _SECTIONS = {
     "Rewards": "rewards",
     "The device": "hardware",
     "Quantization": "quant",
+    "The KV cache": "cache",
     "Sampling": "sampling",
     "The sampler": "sampler",
     "The rollout engine": "engine",
@@ -159,6 +160,8 @@ class TrainSettings(LearnerSettings):
 
     def __post_init__(self) -> None:
         make_objective(self.objective)  # It refuses a correction that does not suit the objective.
+        if self.sampler.sampler == "vllm" and self.cache.kv_cache == "int8":
+            raise QarlError("vLLM cannot reproduce qarl's int8 cache. Use --kv-cache bf16, or --sampler builtin.")
         if self.sampling.temperature == 0:
             raise QarlError("training needs a --temperature above 0: greedy samples of one prompt are all the same.")
         self.sampler.check_temperature(self.sampling.temperature)

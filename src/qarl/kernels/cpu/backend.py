@@ -125,12 +125,14 @@ class CpuKernels:
         return DequantizedBackward(self, weight)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
-        return torch.empty(pages, heads.num_kv_heads, 2 * self._native.page_words(heads.head_dim), dtype=bfloat16)
+        page_words = self._native.int8_page_words if heads.cache_format is INT8 else self._native.page_words
+        return torch.empty(pages, heads.num_kv_heads, 2 * page_words(heads.head_dim), dtype=bfloat16)
 
     def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         tokens = qkv.shape[0]
         out = torch.empty(tokens, heads.num_heads * heads.head_dim, dtype=bfloat16)
-        self._native.attention(
+        kernel = self._native.int8_attention if heads.cache_format is INT8 else self._native.attention
+        kernel(
             address(qkv, bfloat16), tokens, heads.num_heads, heads.num_kv_heads, heads.head_dim,
             address(rope, float32), heads.scale,
             batch.layout.data_ptr(), batch.tables.data_ptr(), batch.tables.shape[1],

@@ -9,6 +9,7 @@ from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.native import address
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
+from qarl.quant.formats import INT8
 
 _ROWS_PER_BLOCK = 64
 
@@ -45,7 +46,9 @@ class CpuGradients(Gradients):
                 end += length
         segments = torch.tensor(spans, dtype=torch.int32)
         out = torch.empty_like(qkv)
-        self._native.attention_gradient(
+        is_int8 = heads.cache_format is INT8
+        kernel = self._native.int8_attention_gradient if is_int8 else self._native.attention_gradient
+        kernel(
             address(grad, bfloat16), address(qkv, bfloat16), heads.num_heads, heads.num_kv_heads, heads.head_dim,
             address(rope, float32), heads.scale, segments.data_ptr(), len(spans), out.data_ptr(),
         )  # fmt: skip

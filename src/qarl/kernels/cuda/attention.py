@@ -12,18 +12,16 @@ import triton.language as tl
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
+from qarl.kernels.cache import codes_and_scales
 from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
+from qarl.kernels.cuda.quantize import int8_codes, int8_scale
 from qarl.kernels.heads import AttentionHeads
+from qarl.quant.formats import INT8
 from qarl.records import PAGE_SIZE
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _ROWS = 64
-
-
-def new_cache(pages: int, heads: AttentionHeads, device: torch.device) -> Tensor:
-    """[slots, key heads and then value heads, head_dim]."""
-    return torch.empty(pages * PAGE_SIZE, 2 * heads.num_kv_heads, heads.head_dim, dtype=torch.bfloat16, device=device)
 
 
 def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
@@ -31,18 +29,21 @@ def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads
     shape = {"QUERIES": heads.num_heads, "KEYS": heads.num_kv_heads, "SIZE": heads.head_dim}
     queries = qkv.new_empty(tokens, heads.num_heads * heads.head_dim)
     out = torch.empty_like(queries)
+    scales = None
+    if heads.cache_format is INT8:
+        cache, scales = codes_and_scales(cache)
 
     rows, columns = row_tile(heads.head_dim // 2)
     num_rows = tokens * (heads.num_heads + 2 * heads.num_kv_heads)
     launch(
-        _rotate, (tiles(num_rows, rows),), qkv, rope, batch.layout, queries, cache, tokens,
+        _rotate, (tiles(num_rows, rows),), qkv, rope, batch.layout, queries, cache, scales, tokens,
         **shape, ROWS=rows, COLUMNS=columns, num_warps=8,
     )  # fmt: skip
 
     rows = max(_ROWS, power_of_two(heads.num_heads // heads.num_kv_heads))
     columns = max(16, power_of_two(heads.head_dim))
     launch(
-        _attend, (tokens, heads.num_kv_heads), queries, cache, batch.layout, batch.tables, out,
+        _attend, (tokens, heads.num_kv_heads), queries, cache, scales, batch.layout, batch.tables, out,
         tokens, batch.tables.shape[1], heads.scale * math.log2(math.e),
         **shape, ROWS=rows, COLUMNS=columns, BLOCK=64 if columns <= 128 else 32, num_warps=4, num_stages=2,
     )  # fmt: skip
@@ -51,10 +52,13 @@ def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads
 
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate(
-    qkv, rope, layout, queries, cache, tokens, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr,
+    qkv, rope, layout, queries, cache, scales, tokens, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr,
     ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A row is one head of one token. Queries go to `queries`, and keys and values to the cache."""
+    """A row is one head of one token. Queries go to `queries`, and keys and values to the cache.
+
+    With `scales`, the cache holds int8 codes.
+    """
     HALF: tl.constexpr = SIZE // 2
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
@@ -72,13 +76,18 @@ def _rotate(
     query, cached = queries + (token * QUERIES + head) * SIZE, cache + (slot * 2 * KEYS + head - QUERIES) * SIZE
     tl.store(query + column, first, inside & (head < QUERIES))
     tl.store(query + column + HALF, second, inside & (head < QUERIES))
+    if scales is not None:
+        scale = int8_scale(widen(first), widen(second))
+        tl.store(scales + slot * 2 * KEYS + head - QUERIES, narrow(scale), (token < tokens) & (head >= QUERIES))
+        first = int8_codes(widen(first), scale)
+        second = int8_codes(widen(second), scale)
     tl.store(cached + column, first, inside & (head >= QUERIES))
     tl.store(cached + column + HALF, second, inside & (head >= QUERIES))
 
 
 @triton.jit(do_not_specialize=["tokens", "table_width"])
 def _attend(
-    queries, cache, layout, tables, out, tokens, table_width, scale, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    queries, cache, scales, layout, tables, out, tokens, table_width, scale, QUERIES: tl.constexpr, KEYS: tl.constexpr,
     SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """A tile is up to SPAN tokens of one segment, with all the query heads that share one key head.
@@ -115,13 +124,24 @@ def _attend(
         cached = cache + (slot[:, None] * 2 * KEYS + key_head) * SIZE + column
         written = (seen[:, None] <= last) & (column < SIZE)
         keys, values = tl.load(cached, written, other=0), tl.load(cached + KEYS * SIZE, written, other=0)
+        if scales is not None:
+            # bf16 holds every int8 code exactly. The scales go onto the scores and the weights.
+            keys = narrow(keys.to(tl.float32))
+            values = narrow(values.to(tl.float32))
+            key_scales_at = scales + slot[None, :] * 2 * KEYS + key_head
+            key_scales = widen(tl.load(key_scales_at, seen[None, :] <= last, other=0))
+            value_scales = widen(tl.load(key_scales_at + KEYS, seen[None, :] <= last, other=0))
 
         scores = dot(query, tl.trans(keys), tl.full((ROWS, BLOCK), 0, tl.float32)) * scale
+        if scales is not None:
+            scores *= key_scales
         scores = tl.where(seen[None, :] <= position, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
         fade = tl.where(new_top == top, 1.0, tl.exp2(top - new_top))
         weights = tl.exp2(scores - new_top)
         mass = mass * fade + tl.sum(weights, 1, keep_dims=True)
+        if scales is not None:
+            weights *= value_scales
         total = dot(narrow(weights), values, total * fade)
         top = new_top
     tl.store(out + at, narrow(total / mass), has_row & (column < SIZE))

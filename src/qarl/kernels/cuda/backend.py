@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from qarl.kernels.cache import new_plain_cache
 from qarl.kernels.cuda import attention, gemm, logits, rowwise
 from qarl.kernels.cuda.graphs import GraphRecorder
 from qarl.kernels.cuda.quantize import dequantize, quantize
@@ -52,7 +53,7 @@ class TritonKernels:
         return DequantizedBackward(self, weight)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
-        return attention.new_cache(pages, heads, self.device)
+        return new_plain_cache(pages, heads, self.device)
 
     quantize = staticmethod(quantize)
     dequantize = staticmethod(dequantize)

@@ -105,6 +105,18 @@ def unpack_nibbles(pairs):
 
 
 @triton.jit
+def int8_scale(a, b):
+    """The fp32 scale of each row, for rows that are held as two tiles of bf16 values in fp32."""
+    sizes = tl.maximum(a.to(tl.int32, bitcast=True) & 0x7FFFFFFF, b.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    return _scale(tl.max(sizes, 1, keep_dims=True).to(tl.float32, bitcast=True), 127.0)
+
+
+@triton.jit
+def int8_codes(x, scale):
+    return (tl.clamp(tl.div_rn(x, scale), -127.0, 127.0) + _WHOLE - _WHOLE).to(tl.int32).to(tl.int8)
+
+
+@triton.jit
 def _scale(top, DIVISOR: tl.constexpr):
     scale = widen(narrow(tl.div_rn(top, DIVISOR)))
     return tl.where(scale < _TINY, 1.0, scale)

@@ -1,0 +1,140 @@
+"""`--kv-cache int8` on whole models: its accuracy with outlier keys, its size, and where the setting reaches."""
+
+import json
+
+import pytest
+import tiny
+import torch
+from backends import same_bits, threads
+from training.runs import PROBLEMS, train
+
+import qarl
+from qarl.cli import main
+from qarl.kernels.select import select_kernels
+from qarl.model.folder import ModelFolder
+from qarl.model.masters import Masters
+from qarl.model.packing import response_logprobs
+from qarl.model.plan import bf16_plan
+from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
+from qarl.records import PAGE_SIZE, Sequence, pages_for
+from qarl.training import memory
+from qarl.training.recipes import resolve
+
+TEXT = Sequence(tiny.random_ids(20), tiny.random_ids(60, seed=1))
+
+
+def give_outlier_keys(attention):
+    """One channel far larger than the rest, as in Qwen. The queries are small there, so the model stays sensible."""
+    head_dim = attention.head_dim
+    channel = head_dim // 2 - 1
+    pair = [channel, channel + head_dim // 2]
+    if hasattr(attention, "k_norm"):
+        attention.k_norm.weight[channel] *= 64
+        attention.q_norm.weight[pair] /= 64
+    else:
+        # Only the second key head has it, and the last three query heads read that one.
+        attention.k_proj.bias.view(-1, head_dim)[1, channel] = 100
+        attention.q_proj.weight.unflatten(0, (-1, head_dim))[3:, pair] /= 64
+        attention.q_proj.bias.view(-1, head_dim)[3:, pair] /= 64
+
+
+@pytest.fixture(scope="module", params=["qwen2", "qwen3"])
+def outlier_model(request, tmp_path_factory):
+    path = tmp_path_factory.mktemp("outliers")
+    model = tiny.make_model(request.param).requires_grad_(False)
+    for layer in model.model.layers:
+        give_outlier_keys(layer.self_attn)
+    model.save_pretrained(path)
+    tiny.make_tokenizer().save_pretrained(path)
+    return path
+
+
+def build(path, kv_cache):
+    folder = ModelFolder(path)
+    masters = Masters(folder, select_kernels())
+    weights = Weights.quantize(folder.config, bf16_plan(folder.config), select_kernels(), masters)
+    return Transformer(weights, masters, kv_cache)
+
+
+def test_outlier_keys_cost_little_because_their_channels_are_balanced(outlier_model):
+    expected = response_logprobs(build(outlier_model, "bf16"), [TEXT], 1.0)[0]
+
+    def error(model):
+        return (response_logprobs(model, [TEXT], 1.0)[0] - expected).abs().mean()
+
+    model = build(outlier_model, "int8")
+    balanced = error(model)
+    for layer in model.layers:
+        layer.mixer.balance = None
+    assert 0 < balanced < 0.015
+    assert balanced < error(model) / 5
+
+
+def test_the_gradient_with_balanced_keys_is_near_that_of_the_bf16_cache(outlier_model):
+    parameters = {}
+    for kv_cache in ("bf16", "int8"):
+        model = build(outlier_model, kv_cache)
+        response_logprobs(model, [TEXT], 1.0)[0].sum().backward()
+        parameters[kv_cache] = model.gradients.parameters
+    for name, expected in parameters["bf16"].items():
+        if name.endswith("proj.weight"):
+            assert (parameters["int8"][name].grad - expected.grad).norm() < 0.1 * expected.grad.norm(), name
+
+
+def test_balanced_keys_are_exact_between_policies_made_with_any_threads(outlier_model):
+    with threads(1), torch.inference_mode():
+        sampler = qarl.load(outlier_model, kv_cache="int8", prefill_tokens=7)
+    with threads(5):
+        scorer = qarl.load(outlier_model, kv_cache="int8")
+    for rollout in sampler.generate([TEXT.prompt_ids], samples=2, max_new_tokens=20):
+        assert same_bits(scorer.logprobs(rollout.prompt_ids, rollout.token_ids), rollout.logprobs)
+
+
+def test_the_cache_takes_about_half_the_bytes_as_the_memory_estimate_says(tiny_model):
+    path = tiny_model("qwen3", head_dim=64)
+    run = {"model": path, "data": PROBLEMS, "out": "unused", "prompts_per_step": 1, "samples_per_prompt": 2}
+    sizes = {}
+    for kv_cache in ("bf16", "int8"):
+        model = build(path, kv_cache)
+        settings = resolve(None, run | {"kv_cache": kv_cache})
+        pages = 1 + 2 * pages_for(settings.sampling.max_new_tokens)
+        sizes[kv_cache] = sum(cache.nbytes for cache in model.new_caches(pages))
+        assert memory._cache_bytes(model.config, settings, PAGE_SIZE, ranks=1) == sizes[kv_cache]
+    assert sizes["int8"] < 0.52 * sizes["bf16"]
+
+
+@pytest.mark.parametrize(("family", "lora_rank"), [("qwen2", 4), ("qwen3_moe", 0)])
+def test_a_run_is_exact_and_hands_its_cache_on_under_any_scheme(tiny_model, tmp_path, family, lora_rank):
+    model = tiny_model(family)
+    train(model, tmp_path, kv_cache="int8", lora_rank=lora_rank, steps=1)
+    resumed = train(model, tmp_path, lora_rank=lora_rank, steps=2)
+    assert [row["mismatch/max_abs"] for row in resumed.metrics] == [0, 0]
+
+    def score(**settings):
+        return qarl.load(tmp_path, "bf16", **settings).logprobs(TEXT.prompt_ids, TEXT.token_ids)
+
+    assert same_bits(score(), score(kv_cache="int8"))
+    assert not same_bits(score(), score(kv_cache="bf16"))
+
+
+@pytest.mark.parametrize(("kind", "has_gap"), [("aligned", False), ("bf16", True)])
+def test_only_an_aligned_learner_shares_the_samplers_cache(tiny_model, kind, has_gap):
+    learner = qarl.Learner(tiny_model(), "bf16", kv_cache="int8", learner=kind)
+    rollouts = learner.policy.generate([TEXT.prompt_ids], samples=2, max_new_tokens=4)
+    metrics = learner.forward_backward(rollouts, [1.0, -1.0])
+    assert (metrics["mismatch/max_abs"] > 0) == has_gap
+
+
+def test_mismatch_measures_the_cache_against_the_bf16_one(tiny_model, capsys):
+    flags = ["--scheme", "bf16", "--kv-cache", "int8", "--max-problems", "2", "--max-new-tokens", "8", "--json"]
+    assert main(["mismatch", str(tiny_model()), *flags]) == 0
+    row = json.loads(capsys.readouterr().out)["schemes"]["bf16"]
+    assert row["aligned_learner"]["max_abs"] == 0
+    assert row["kl_from_bf16"] > 0 and row["bf16_learner"]["max_abs"] > 0
+
+
+def test_vllm_is_refused_with_the_int8_cache():
+    run = {"model": "unused", "data": PROBLEMS, "out": "unused", "sampler": "vllm", "vllm_url": "http://localhost:1"}
+    with pytest.raises(qarl.QarlError, match="--kv-cache bf16"):
+        resolve(None, run | {"kv_cache": "int8"})
