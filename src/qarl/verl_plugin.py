@@ -17,8 +17,8 @@ from qarl.learn.objectives import CAP, DELTA_HIGH, DELTA_LOW, EPS_HIGH, Objectiv
 
 logger = logging.getLogger(__name__)
 
-_BY_RESPONSE = "seq-mean-token-mean"
-_FOR_RATIOS = "Under algorithm.rollout_correction, set rollout_is=token and rollout_is_threshold=inf."
+_MEAN_OVER_RESPONSES = "seq-mean-token-mean"
+_RATIOS_REMEDY = "Under algorithm.rollout_correction, set rollout_is=token and rollout_is_threshold=inf."
 
 
 @dataclass
@@ -47,21 +47,25 @@ def policy_loss(
     rollout_is_weights: Tensor | None = None,
 ) -> tuple[Tensor, dict[str, float]]:
     """One micro-batch's share of the update's loss. Every tensor is `[responses, tokens]`."""
-    if loss_agg_mode != _BY_RESPONSE:
+    if loss_agg_mode != _MEAN_OVER_RESPONSES:
         _warn_once(
             f"TBPO is a mean over responses, but loss_agg_mode={loss_agg_mode} weights them by length. "
-            f"Set actor_rollout_ref.actor.loss_agg_mode={_BY_RESPONSE}, unless you mean that."
+            f"Set actor_rollout_ref.actor.loss_agg_mode={_MEAN_OVER_RESPONSES}, unless you mean that."
         )
     mask = response_mask.bool()
     rollout_log_prob = old_log_prob - _log_ratios(rollout_is_weights, mask)
-    responses = Responses(log_prob, old_log_prob, rollout_log_prob, _per_response(advantages, mask), mask)
-    losses = compute_losses(make_tbpo(_settings(config.policy_loss)), responses)
-    # A response's tokens all have its loss. verl divides by the whole update's counts, across micro-batches and ranks.
-    loss = agg_loss(losses.loss[:, None].expand_as(mask), mask, loss_agg_mode, **config.global_batch_info)
-    count = max(int(mask.any(-1).sum()), 1)
+    response_advantages = _one_per_response(advantages, mask)
+    responses = Responses(log_prob, old_log_prob, rollout_log_prob, response_advantages, mask)
+    objective = make_tbpo(_settings(config.policy_loss))
+    losses = compute_losses(objective, responses)
+
+    # verl averages losses of tokens, over the whole update's micro-batches and ranks. Give each token its response's.
+    token_losses = losses.loss[:, None].expand_as(mask)
+    loss = agg_loss(token_losses, mask, loss_agg_mode, **config.global_batch_info)
+    num_responses = max(int(mask.any(-1).sum()), 1)
     return loss, {
-        "actor/tbpo_dropped": losses.outside_band.sum().item() / count,
-        "actor/tbpo_weight": losses.weight.sum().item() / count,
+        "actor/tbpo_dropped": losses.outside_band.sum().item() / num_responses,
+        "actor/tbpo_weight": losses.weight.sum().item() / num_responses,
     }
 
 
@@ -69,9 +73,12 @@ def _settings(config: PolicyLossConfig) -> ObjectiveSettings:
     return ObjectiveSettings.parse({name: config[name] for name in config if name.startswith("tbpo_")})
 
 
-def _per_response(advantages: Tensor, mask: Tensor) -> Tensor:
-    first = advantages.gather(1, mask.int().argmax(1, keepdim=True))
-    if (mask & ~advantages.isclose(first, atol=1e-6, equal_nan=True)).any():
+def _one_per_response(advantages: Tensor, mask: Tensor) -> Tensor:
+    """verl has an advantage for each token. Take that of each response's first token, and check the others."""
+    first_position = mask.int().argmax(1, keepdim=True)
+    first = advantages.gather(1, first_position)
+    differs = ~advantages.isclose(first, atol=1e-6, equal_nan=True)
+    if (mask & differs).any():
         raise QarlError(
             "TBPO needs one advantage for each response, and these differ between its tokens. "
             "Set algorithm.adv_estimator=grpo, or another estimator that scores whole responses."
@@ -83,18 +90,28 @@ def _log_ratios(weights: Tensor | None, mask: Tensor) -> Tensor | float:
     """Each token's `log pi_old - log mu`. verl does not tell a loss how it made `weights`, so they are checked."""
     if weights is None:
         _warn_once(
-            f"TBPO got no rollout weights, so it does not correct for the sampler: its weight is 1. {_FOR_RATIOS} "
+            f"TBPO got no rollout weights, so it does not correct for the sampler: its weight is 1. {_RATIOS_REMEDY} "
             "Keep actor_rollout_ref.rollout.calculate_log_probs on."
         )
         return 0.0
     if (mask & (weights == 0)).any():
-        raise QarlError(f"TBPO needs every token's ratio, and some rollout weights are 0. {_FOR_RATIOS}")
+        raise QarlError(f"TBPO needs every token's ratio, and some rollout weights are 0. {_RATIOS_REMEDY}")
     log_ratios = weights.float().log().where(mask, -float("inf"))
-    # True ratios tie only near 1. Truncated ones tie at the threshold, and a sequence's weight ties everywhere.
-    largest = log_ratios.amax(1, keepdim=True)
-    if ((mask & (log_ratios == largest) & (largest.abs() > 0.1)).sum(1) > 1).any():
-        _warn_once(f"TBPO needs each token's own ratio, and these look truncated or per sequence. {_FOR_RATIOS}")
+    if _look_truncated(log_ratios, mask):
+        _warn_once(f"TBPO needs each token's own ratio, and these look truncated or per sequence. {_RATIOS_REMEDY}")
     return log_ratios
+
+
+def _look_truncated(log_ratios: Tensor, mask: Tensor) -> bool:
+    """Whether several tokens of one response share its largest ratio, and that ratio is not near 1.
+
+    True ratios are equal only near 1. Truncated ones are equal at the threshold, and a sequence's weight everywhere.
+    """
+    largest = log_ratios.amax(1, keepdim=True)
+    at_largest = mask & (log_ratios == largest)
+    far_from_one = largest.abs() > 0.1
+    ties = (at_largest & far_from_one).sum(1)
+    return bool((ties > 1).any())
 
 
 @cache

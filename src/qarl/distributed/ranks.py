@@ -1,14 +1,16 @@
-"""The processes that train together. `Ranks` itself is one process alone, and does not import torch.
+"""What the rest of qarl needs from the processes that train together.
 
-Every method but `share` and `rows` is collective: all ranks must call it, in the same order.
+`Ranks` itself is a single process, and does not import torch. Under torchrun, `Group` in group.py overrides its three
+collectives. Every method but `rows` and `share` is a collective: all ranks must call it, in the same order.
 """
 
 from __future__ import annotations
 
+import math
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 from qarl.errors import QarlError
 
@@ -21,44 +23,59 @@ T = TypeVar("T")
 class Ranks:
     rank = 0
     size = 1
+    """torch's world size."""
     on_this_host = 1
+    """torchrun's local world size: the ranks that share this host's cores and memory."""
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, in order."""
+        """All-gather of a Python value: every rank's value, in the order of the ranks."""
         return [value]
 
     def gather_rows(self, part: Tensor, count: int) -> Tensor:
-        """A tensor of `count` rows, from each rank's `rows` of it."""
+        """All-gather of a sharded tensor: all `count` rows, from each rank's `rows` of it."""
         return part
 
     def exchange(self, parts: Tensor) -> Tensor:
-        """Send `parts[r]` to rank r. Row r of the result is what rank r sent here."""
+        """All-to-all: send `parts[r]` to rank r. Row r of the result is what rank r sent here."""
         return parts
 
     def rows(self, count: int) -> slice:
-        """This rank's rows of a sharded tensor, as FSDP2 deals them: the last ranks may get few, or none."""
-        each = -(-count // self.size)
-        return slice(min(self.rank * each, count), min((self.rank + 1) * each, count))
+        """This rank's rows of a sharded tensor, as FSDP2 splits them: the last ranks may get few, or none."""
+        rows_per_rank = math.ceil(count / self.size)
+        start = min(self.rank * rows_per_rank, count)
+        stop = min(start + rows_per_rank, count)
+        return slice(start, stop)
 
     def share(self, count: int) -> slice:
         """This rank's part of a list of work. Parts differ in length by one at most."""
-        return slice(self.rank * count // self.size, (self.rank + 1) * count // self.size)
+        start = self.rank * count // self.size
+        stop = (self.rank + 1) * count // self.size
+        return slice(start, stop)
 
     def join(self, items: list[T]) -> list[T]:
-        return [item for part in self.gather(items) for item in part]
+        """Every rank's list, concatenated."""
+        joined = []
+        for part in self.gather(items):
+            joined += part
+        return joined
 
     def any(self, value: bool) -> bool:
+        """Whether any rank's value is true."""
         return any(self.gather(value))
 
     def require_same(self, values: Mapping[str, object]) -> None:
-        """Refuse ranks that differ in any of `values`, whose keys are nouns."""
+        """Refuse ranks that differ in any of `values`, whose keys name them in the error."""
         first, *others = self.gather(values)
         for rank, theirs in enumerate(others, start=1):
-            if differing := [name for name in {**first, **theirs} if first.get(name) != theirs.get(name)]:
-                raise QarlError(f"ranks 0 and {rank} differ in their {differing[0]}. Give every rank the same.")
+            for name in [*first, *theirs]:
+                if first.get(name) != theirs.get(name):
+                    raise QarlError(f"ranks 0 and {rank} differ in their {name}. Give every rank the same.")
 
     def on_each(self, function: Callable[[], T]) -> list[T]:
-        """Every rank's result. If one meets bad input or a file's error, all raise it."""
+        """Run `function` on every rank, and gather the results.
+
+        If it raises a QarlError or an OSError on one rank, all ranks raise that error, so that none is left waiting.
+        """
         try:
             result = function()
         except (QarlError, OSError) as error:
@@ -72,14 +89,15 @@ class Ranks:
 
     def on_first(self, function: Callable[[], T]) -> T:
         """Run `function` on rank 0 while the others wait, and give them all its result."""
-        return self.on_each(lambda: None if self.rank else function())[0]  # type: ignore[return-value]
+        results = self.on_each(lambda: function() if self.rank == 0 else None)
+        return cast(T, results[0])
 
     @contextmanager
     def entered_on_first(self, context: AbstractContextManager[T]) -> Iterator[T]:
         """A `with` block that only rank 0 enters and leaves, around a body that all ranks run."""
         with ExitStack() as stack:
             yield self.on_first(lambda: stack.enter_context(context))
-            self.gather(None)
+            self.gather(None)  # A barrier: rank 0 leaves only when every rank has finished the body.
             self.on_first(stack.close)
 
 
@@ -96,10 +114,11 @@ def launched_ranks(device: str) -> AbstractContextManager[Ranks]:
 
 
 def is_main_rank() -> bool:
-    """Only rank 0 shows notes, progress and results, since the others would repeat them."""
+    """Whether this is rank 0, which alone shows notes, progress and results."""
     return not _launched() or os.environ["RANK"] == "0"
 
 
 def _launched() -> bool:
-    # Some schedulers set WORLD_SIZE for any job.
-    return {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys() and os.environ["WORLD_SIZE"] != "1"
+    # WORLD_SIZE alone does not show torchrun, since some schedulers set it for every job.
+    under_torchrun = {"RANK", "LOCAL_RANK", "WORLD_SIZE"} <= os.environ.keys()
+    return under_torchrun and os.environ["WORLD_SIZE"] != "1"
