@@ -6,8 +6,8 @@
 - A block with `title="NAME"` after its language is saved as that file.
 - A block after a comment `<!-- not run: why -->` is left out.
 
-Every hub model is a tiny one, every run is cut short, and a data set that is not there is a few sums. `examples/` is at
-hand, and a `runs/NAME` that the page does not train is a finished LoRA run.
+Every hub model is a tiny one, every run is cut short, and a hub data set or a reader's own file is a few sums.
+`examples/` is at hand, and a `runs/NAME` that the page does not train is a finished LoRA run.
 """
 
 import ast
@@ -26,6 +26,7 @@ import qarl
 from qarl.cli import main
 from qarl.data import loading as data
 from qarl.data import sources
+from qarl.data.readers.formats import has_file_suffix
 from qarl.settings import Settings
 
 ROOT = Path(__file__).parent.parent
@@ -74,6 +75,13 @@ def is_signature(code):
     return not parses(code) and parses(re.sub(r"^(\w+\.)*", "def ", code.strip(), count=1) + ": ...")
 
 
+def is_the_readers_own(name):
+    """A hub data set, or a file that the reader brings. Anything else must really be there."""
+    if Path(name).exists() or name.startswith(("examples/", "runs/")):
+        return False
+    return has_file_suffix(name) or bool(re.fullmatch(r"[\w.-]+/[\w.-]+", name))
+
+
 @pytest.fixture(scope="module")
 def finished(tiny_model, tmp_path_factory):
     model = tiny_model(max_position_embeddings=8192)
@@ -90,8 +98,7 @@ def stand_ins(tiny_model, tmp_path, monkeypatch):
         return whole.model_copy(update=limits)
 
     def few_rows(source, held_out, named=()):
-        absent = isinstance(source, str) and not Path(source.partition(":")[0]).exists()
-        if absent and not sources.is_builtin(source):
+        if isinstance(source, str) and is_the_readers_own(source.partition(":")[0]):
             names = named or ["question"]
             source = [dict.fromkeys(names, row["question"]) | {"answer": "A"} for row in HELD_OUT]
         return sources.read_rows(source, held_out, named)[:4]
@@ -129,6 +136,11 @@ def exit_code(arguments):
         return main(arguments)
     except SystemExit as exit:  # As after --help.
         return exit.code
+
+
+@pytest.mark.parametrize("source", ["arithmetc", "sums.cvs", "examples/absent.jsonl", "runs/absent/data/data.jsonl"])
+def test_an_example_with_mistyped_data_fails(source, stand_ins):
+    assert (exit_code(["data", "sums.csv"]), exit_code(["data", source])) == (0, 2)
 
 
 def test_examples_are_told_from_other_blocks(tmp_path):

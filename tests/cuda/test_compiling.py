@@ -109,6 +109,7 @@ def test_every_batch_size_runs_the_same_binaries():
         with compiling(90) as binaries:
             sample(build(QWEN3_30B_A3B, "w8a8")[0], tokens)
         launched.append(binaries)
+    assert launched[0]
     assert all(binaries == launched[0] for binaries in launched)
 
 
@@ -149,6 +150,7 @@ def check_attention(card, heads):
     qkv, rope = meta(1, sum(heads.qkv_sizes)), meta(1, heads.head_dim, dtype=torch.float32)
     with compiling(card) as binaries:
         KERNELS.attention(qkv, rope, batch, KERNELS.new_cache(1, heads), heads)
+    assert [binary.name for binary in binaries] == ["_rotate", "_attend"]
     check(binaries, card)
 
 
@@ -167,6 +169,7 @@ def test_awkward_sizes_compile(card):
             KERNELS.swiglu(meta(3, 2 * width))
             KERNELS.combine(meta(3, width), *KERNELS.route(rows, 1, False), rows, 1.0)
             KERNELS.sample(rows, 1.0, meta(3, dtype=torch.float64))
+    assert {"_gemm", "_rms_norm", "_swiglu", "_route", "_combine", "_draw"} <= {binary.name for binary in binaries}
     assert all(binary.metadata.shared <= SHARED_KIB[card] * 1024 for binary in binaries)
 
 

@@ -210,7 +210,9 @@ def test_a_fresh_worker_finds_the_loss_and_loads_only_the_objective(update):
         "settings",
         "learn",
         "learn.objectives",
-        "learn.objective_settings",
+        "learn.losses",
+        "learn.user_functions",
+        "user_code",
     }
 
 

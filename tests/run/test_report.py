@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from run.standin import contents, rollout
 from run.written import write_run
+from training.runs import HELD_OUT, train
 
 from qarl.cli import main
 from qarl.run.report.content import describe_run
@@ -29,6 +30,19 @@ def test_rows_with_no_verdict_are_judged_only_where_the_reward_is_the_graders_ow
     write_run(tmp_path, [{"step": 1}], rows, **settings)
     counts = describe_run(tmp_path)["samples"][0]["counts"]
     assert {tag: counts[tag] for tag in ("right", "wrong") if tag in counts} == verdicts
+
+
+def test_the_page_finds_all_that_a_real_run_logs(tiny_model, tmp_path):
+    run = train(tiny_model(), tmp_path, steps=1, reward="math", eval_data=HELD_OUT)
+    described = describe_run(run.path)
+    (evaluation,) = described["evaluations"]
+    assert (evaluation["name"], evaluation["problems"], described["has_model"]) == ("held-out", len(HELD_OUT), True)
+    for figure in ("before", "after", "gain"):
+        assert evaluation[figure]["low"] <= evaluation[figure]["value"] <= evaluation[figure]["high"]
+    judged = {}
+    for sample in described["samples"]:
+        judged[sample["set"], sample["step"]] = sample["counts"]["right"] + sample["counts"]["wrong"]
+    assert judged == {(None, 1): 8, ("held-out", 0): 4, ("held-out", 1): 4}
 
 
 def test_a_long_run_gives_a_bounded_page_that_keeps_a_spike(tmp_path):

@@ -6,11 +6,13 @@ import signal
 import subprocess
 import sys
 import textwrap
+from statistics import fmean
 from typing import get_args
 
 import pytest
 import torch
 import transformers
+from training.rewards import low_tokens
 from training.runs import HELD_OUT, PROBLEMS, metrics, responses, reward, train, weights
 
 import qarl
@@ -109,10 +111,19 @@ def test_each_choice_reaches_the_update(often_ending, tmp_path, name):
 
 @pytest.mark.parametrize(("every", "expected"), [(0, [0, 5]), (2, [0, 2, 4, 5])])
 def test_evaluation_runs_first_last_and_when_due(tiny_model, tmp_path, every, expected):
-    run = train(tiny_model(), tmp_path, steps=5, eval_data=HELD_OUT, eval_every=every, eval_samples=2)
+    evaluation = {"eval_data": HELD_OUT, "eval_every": every, "eval_samples": 2}
+    run = train(tiny_model(), tmp_path, steps=5, reward=reward("low_tokens"), lr=0.01, **evaluation)
     assert evaluated_steps(run) == expected
     assert "eval_temperature = 1.0" in (run.path / "config.toml").read_text()
-    assert all(0 <= run.metrics[step]["eval/held-out/accuracy"] <= 1 for step in expected)
+
+    def mean_reward(model):
+        rollouts = qarl.load(model).generate([row["question"] for row in HELD_OUT], samples=2, max_new_tokens=6)
+        return fmean(low_tokens([rollout.token_ids for rollout in rollouts]))
+
+    # The first evaluation is of the untrained weights, and the last is of the final ones.
+    first, last = run.metrics[0]["eval/held-out/reward"], run.metrics[-1]["eval/held-out/reward"]
+    assert (first, last) == pytest.approx((mean_reward(tiny_model()), mean_reward(run)))
+    assert first != last
 
 
 def test_evaluation_does_not_change_training(tiny_model, tmp_path, plain):
