@@ -97,3 +97,10 @@ def test_a_run_resumes_where_it_stopped(run, source):
     assert all(old in new for old, new in zip(recorded()["runs"][run]["third prompts"], prompts, strict=True))
     before = checkpoint_tensors(FIXTURES / run / "checkpoints/step-000002")
     assert_third_adamw_update(before, checkpoint_tensors(Path(run, "checkpoints/step-000003")))
+
+
+@each_run
+def test_resuming_warns_only_where_the_data_is_now_read_differently(run, caplog):
+    qarl.train(f"{run}/config.toml")
+    warnings = [message for message in caplog.messages if "reads the training data" in message]
+    assert ["table" in message for message in warnings] == [True] * ("table.jsonl" in RUNS[run])
