@@ -34,9 +34,7 @@ class NamedFunction:
         if callable(choice):
             return NamedFunction(label, choice)
         if choice.startswith(UNREPEATABLE):
-            raise QarlError(
-                f"{label} was given from Python or named by a folder, and only its name was kept. Give the function again."
-            )
+            raise QarlError(f"{label} was given from Python, or is a folder's own. Give the function again.")
         try:
             function = load_function(choice)
         except QarlError as error:
