@@ -84,7 +84,7 @@ def check_export(model, out, scheme, **settings):
     flags = [part for name, value in settings.items() for part in (f"--{name.replace('_', '-')}", value)]
     theirs, logprobs = load(export(model, out, "compressed-tensors", "--scheme", scheme, *flags))
     policy = qarl.load(model, scheme, **settings)
-    assert_same_weights(theirs, policy._model)
+    assert_same_weights(theirs, policy._model())
     return (logprobs - policy.logprobs(PROMPT, RESPONSE)).abs().mean()
 
 
@@ -119,7 +119,7 @@ def test_transformers_agrees_with_us_on_a_real_model_in_w4a16(tmp_path):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
     theirs, _ = load(export(name, tmp_path / "out", "compressed-tensors", "--scheme", "w4a16"))
     policy = qarl.load(name, "w4a16")
-    assert_same_weights(theirs, policy._model)
+    assert_same_weights(theirs, policy._model())
     gaps = []
     for rollout in policy.generate(["What is 17 + 25? Explain.", "Why is the sky blue?"], 1, 32):
         with torch.no_grad():
@@ -167,7 +167,7 @@ def test_a_run_exports_the_codes_of_its_live_sampler(dense_run, tmp_path):
 @pytest.mark.parametrize("family", ["qwen3_moe", "granitemoe"])
 def test_plain_experts_are_codes_in_the_schemes_usual_format(tiny_model, tmp_path, family, scheme):
     out = export(tiny_model(family), tmp_path / "out", "compressed-tensors", "--scheme", scheme, "--plain-experts")
-    assert_same_codes(out, qarl.load(tiny_model(family), scheme)._model)
+    assert_same_codes(out, qarl.load(tiny_model(family), scheme)._model())
     config = json.loads((out / "config.json").read_text())["quantization_config"]
     assert config["format"] == {"w4a16": "pack-quantized", "fp8": "float-quantized"}.get(scheme, "int-quantized")
 
@@ -314,7 +314,7 @@ def test_weights_are_read_one_by_one_and_shards_load(tiny_model, tmp_path, monke
         patch.setattr(saving, "SHARD_BYTES", 1)
         out = export(tiny_model("qwen2"), tmp_path / "out", "compressed-tensors", "--scheme", "w4a16")
     assert max(held) <= 3 < len(held)
-    assert_same_weights(load(out)[0], qarl.load(tiny_model("qwen2"), "w4a16")._model)
+    assert_same_weights(load(out)[0], qarl.load(tiny_model("qwen2"), "w4a16")._model())
 
 
 def test_another_scheme_than_the_runs_is_exported_with_a_warning(dense_run, tmp_path, capsys):

@@ -94,9 +94,9 @@ def test_vllm_loads_an_export_and_then_a_live_model_tensor_by_tensor(tiny_model,
     theirs = build(exported(first, tmp_path / "served", **settings))
     with set_current_vllm_config(theirs.config):
         get_model_loader(theirs.config.load_config).load_weights(theirs.model, theirs.config.model_config)
-        assert_holds(theirs.model, qarl.load(first, **settings)._model)
+        assert_holds(theirs.model, qarl.load(first, **settings)._model())
 
-        ours = qarl.load(second, **settings)._model
+        ours = qarl.load(second, **settings)._model()
         for value in theirs.model.parameters():
             value.data.view(-1).view(torch.uint8).zero_()
         reload.initialize_layerwise_reload(theirs.model)
