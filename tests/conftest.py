@@ -9,6 +9,14 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """Keep calibrations out of the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("QARL_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def public_data():
     """The folder of public problem sets."""

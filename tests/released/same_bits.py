@@ -11,6 +11,7 @@ and on the versions of torch and transformers, so run both commands on one machi
 import argparse
 import contextlib
 import hashlib
+import importlib.util
 import io
 import json
 import logging
@@ -94,10 +95,12 @@ def train(root, names):
     import qarl
 
     logging.basicConfig(level=logging.ERROR)
+    has_calibration = importlib.util.find_spec("qarl.calibrate") is not None
+    released = {"calibration": "none"} if has_calibration else {}
     for name in names:
         family, settings = CASES[name]
         with contextlib.redirect_stderr(io.StringIO()):  # The progress lines.
-            qarl.train(model=root / "models" / family, out=root / name, **USUAL | settings)
+            qarl.train(model=root / "models" / family, out=root / name, **USUAL | released | settings)
 
 
 def train_on_two_ranks(root, names):

@@ -48,6 +48,11 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
     )
     rows = [[name, f"{row['weight_bytes'] / 2**20:,.1f}", *_figures(row)] for name, row in schemes.items()]
     yield table([["", "weights", *_HEADINGS[0]], ["scheme", "MiB", *_HEADINGS[1]], *rows])
+    if result["calibration"] == "auto":
+        rows = []
+        for name, row in schemes.items():
+            rows.append([name, f"{row['kl_from_bf16']:.3g}", f"{row['kl_without_calibration']:.3g}"])
+        yield "KL from bf16:\n" + table([["scheme", "calibrated", "--calibration none"], *rows])
     rows = [
         [name, f"{span['first']}-{span['last']}", *_figures(span)]
         for name, row in schemes.items()

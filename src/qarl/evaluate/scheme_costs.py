@@ -17,6 +17,7 @@ from qarl.kernels.protocol import Kernels
 from qarl.kernels.select import select_kernels
 from qarl.learn.mismatch import measure_gap
 from qarl.learn.settings import UpdateSettings
+from qarl.model.calibration import UNCALIBRATED, Calibration
 from qarl.model.folder import ModelFolder
 from qarl.model.layers import Moe
 from qarl.model.packing import micro_batches, response_states, response_tokens
@@ -26,6 +27,7 @@ from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
 from qarl.quant.settings import CacheName, QuantSettings, SchemeName
 from qarl.records import Problem, Rollout
+from qarl.sample.calibration import find_calibration
 from qarl.sample.generate import generate
 from qarl.sample.policy_settings import PolicySettings
 from qarl.sample.sampling import Sampling
@@ -124,10 +126,12 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
     costs = {}
     for name, plan in plans.items():
         logger.info("measuring %s", name)
-        costs[name] = comparison.costs(plan)
+        calibration = find_calibration(folder, QuantSettings.taken_from(settings.quant, scheme=name), kernels)
+        costs[name] = comparison.costs(plan, calibration)
     return {
         "model": model,
         "kernels": kernels.name,
+        "calibration": settings.quant.calibration,
         "prompts": len(prompts),
         "samples_per_prompt": settings.measuring.samples_per_prompt,
         "temperature": settings.measuring.temperature,
@@ -148,25 +152,26 @@ class _Comparison:
         self.sampling = Sampling.taken_from(settings.measuring, samples=settings.measuring.samples_per_prompt)
 
         logger.info("sampling %d responses in bf16", len(prompts) * self.sampling.samples)
-        self.bf16 = self._quantize(bf16_plan(folder.config), "bf16")
+        rounding = Calibration(dithers=settings.quant.calibration == "auto")
+        self.bf16 = self._quantize(bf16_plan(folder.config), rounding, "bf16")
         self.bf16_rollouts = self._sample(self.bf16)
         self.bf16_forward = _forward(self.bf16, self.bf16_rollouts, self.sampling.temperature)
 
-    def costs(self, plan: Plan) -> dict[str, Any]:
+    def costs(self, plan: Plan, calibration: Calibration) -> dict[str, Any]:
         temperature = self.sampling.temperature
+        plain_kl = self._kl(self._quantize(plan, UNCALIBRATED, self.kv_cache)) if calibration.dithers else None
         if plan == self.bf16.weights.plan and self.kv_cache == self.bf16.kv_cache:
             model, rollouts = self.bf16, self.bf16_rollouts
-            on_bf16_rollouts = aligned_learner = bf16_learner = self.bf16_forward
+            aligned_learner = bf16_learner = self.bf16_forward
         else:
-            model = self._quantize(plan, self.kv_cache)
+            model = self._quantize(plan, calibration, self.kv_cache)
             rollouts = self._sample(model)
-            on_bf16_rollouts = _forward(model, self.bf16_rollouts, temperature)
             aligned_learner = _forward(model, rollouts, temperature)
             bf16_learner = _forward(self.bf16, rollouts, temperature)
 
         values = _TokenValues(
             bf16_positions=_positions(self.bf16_rollouts),
-            kl=_kl_divergences(self.bf16, self.bf16_forward.hidden, model, on_bf16_rollouts.hidden, temperature),
+            kl=self._kl(model),
             positions=_positions(rollouts),
             sampler=torch.cat([rollout.logprobs for rollout in rollouts]),
             aligned_learner=aligned_learner.logprobs,
@@ -180,12 +185,19 @@ class _Comparison:
             "weight_bytes": model.weights.nbytes,
             "group_size": next((scheme.group for scheme in plan.values() if scheme.grouped), None),
             **values.summary(1, longest),
+            "kl_without_calibration": (values.kl if plain_kl is None else plain_kl).mean().item(),
             "routed_differently": _routing_differences(aligned_learner.experts, bf16_learner.experts),
             "by_position": by_position,
         }
 
-    def _quantize(self, plan: Plan, kv_cache: CacheName) -> Transformer:
-        weights = Weights.quantize(self.folder.config, plan, self.kernels, self.folder)
+    def _kl(self, model: Transformer) -> Tensor:
+        """Each token's KL from the bf16 model, on that one's responses."""
+        temperature = self.sampling.temperature
+        hidden = _forward(model, self.bf16_rollouts, temperature).hidden
+        return _kl_divergences(self.bf16, self.bf16_forward.hidden, model, hidden, temperature)
+
+    def _quantize(self, plan: Plan, calibration: Calibration, kv_cache: CacheName) -> Transformer:
+        weights = Weights.quantize(self.folder.config, plan, self.kernels, self.folder, calibration=calibration)
         return Transformer(weights, kv_cache=kv_cache)
 
     def _sample(self, model: Transformer) -> list[Rollout]:

@@ -11,12 +11,12 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationConfig
 from torch import Tensor
 
-from qarl.kernels.select import select_kernels
 from qarl.model.config import LM_HEAD, ModelConfig
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import Piece, pieces
 from qarl.model.plan import Plan
 from qarl.model.saving import stored_tensors, write_folder
+from qarl.model.weights import Rounder
 from qarl.quant.formats import BF16, FP8, INT4, Format, QuantizedWeight, Scheme, dequantize
 
 logger = logging.getLogger(__name__)
@@ -129,10 +129,9 @@ class Compressed:
         return ignored
 
 
-def write_compressed(out: Path, source: ModelFolder, plan: Plan, plain_experts: bool) -> None:
+def write_compressed(out: Path, source: ModelFolder, plan: Plan, rounder: Rounder, plain_experts: bool) -> None:
     config = source.config
     layout = Compressed(config, plan, plain_experts)
-    kernels = select_kernels()
     if layout.dequantized:
         logger.warning(
             "transformers cannot load the experts of a %s model as codes, so they are written as their dequantized "
@@ -143,10 +142,9 @@ def write_compressed(out: Path, source: ModelFolder, plan: Plan, plain_experts: 
         logger.warning("do not open this export with transformers: it does not find the experts in it.")
 
     def codes(name: str) -> QuantizedWeight:
-        weight = source.value(f"{name}.weight").to(kernels.device, torch.bfloat16)
-        return kernels.quantize(weight, plan[name])
+        return rounder.quantized(f"{name}.weight", plan[name])
 
-    tensors = ((name, tensor.cpu()) for name, tensor in layout.tensors(source.value, codes))
+    tensors = ((name, tensor.cpu()) for name, tensor in layout.tensors(rounder.bf16, codes))
     write_folder(out, source, tensors, layout.changes)
 
 

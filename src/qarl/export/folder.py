@@ -10,18 +10,23 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from qarl.errors import QarlError
 from qarl.export.adapter import write_adapter
 from qarl.export.card import write_card
 from qarl.export.checkpoint import CheckpointModel
+from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import Plan, make_plan
 from qarl.model.saving import save_model
 from qarl.model.stored_prompts import PROMPT_SETTINGS
+from qarl.model.weights import Rounder
+from qarl.quant.dither import dither
 from qarl.quant.settings import QuantSettings
 from qarl.run import files
 from qarl.run.identity import Identity, stored_settings
+from qarl.sample.calibration import find_calibration
 from qarl.sample.policy_settings import inherited
 from qarl.settings import flag, only, user_path
 
@@ -56,8 +61,7 @@ def export(
     scheme = None
     with _new_folder(out) as draft:
         if format == "hf":
-            source = chosen_model()
-            save_model(draft, source, source.value, torch.bfloat16)
+            _write_bf16(draft, chosen_model(), trained)
         elif format == "peft":
             if not trained.get("lora_rank"):
                 raise QarlError(
@@ -73,7 +77,10 @@ def export(
             settings = QuantSettings.parse(inherited(model, QuantSettings.model_fields, changes))
             scheme = settings.scheme
             source = chosen_model()
-            write_compressed(draft, source, _plan(source, settings, trained), plain_experts)
+            plan = _plan(source, settings, trained)
+            kernels = select_kernels()
+            rounder = Rounder(source.config, kernels, source, find_calibration(source, settings, kernels, run))
+            write_compressed(draft, source, plan, rounder, plain_experts)
         write_card(draft, inherited(model, PROMPT_SETTINGS, {}))
 
     written = [path for path in out.rglob("*") if path.is_file()]
@@ -86,12 +93,28 @@ def export(
     }
 
 
+def _write_bf16(out: Path, source: ModelFolder, trained: dict[str, Any]) -> None:
+    """A run's weights are rounded as its sampler's were."""
+    dithers = trained.get("calibration") == "auto"
+    if trained and not dithers:
+        logger.warning(
+            "changes of under half a bf16 step are rounded away, which can be most of what a short run learned. The "
+            "run's model/ has them all, and runs with --calibration auto keep them on average."
+        )
+
+    def value(name: str) -> Tensor:
+        return dither(source.value(name), name) if dithers else source.value(name)
+
+    save_model(out, source, value, torch.bfloat16)
+
+
 def _plan(source: ModelFolder, settings: QuantSettings, trained: dict[str, Any]) -> Plan:
     if "scheme" not in settings.model_fields_set:
         raise QarlError(f"{source.name} is not a run folder, so it has no scheme. Name the run, or give --scheme.")
     plan = make_plan(source.config, settings)
     as_trained = QuantSettings.parse(only(trained, QuantSettings.model_fields))
-    if trained and plan != make_plan(source.config, as_trained):
+    is_as_trained = plan == make_plan(source.config, as_trained) and settings.calibration == as_trained.calibration
+    if trained and not is_as_trained:
         logger.warning("the run was quantized in another way, so these are not the codes that it trained.")
     return plan
 

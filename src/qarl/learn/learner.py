@@ -24,7 +24,6 @@ from qarl.learn.settings import LearnerSettings
 from qarl.learn.state import LearnerState
 from qarl.learn.user_functions import NamedFunction
 from qarl.learn.user_loss import UserLoss
-from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
 from qarl.records import Sequence
 from qarl.run.identity import digest
@@ -53,10 +52,10 @@ class Learner:
     quantization, prompts, the engine, the learner, the objective and the optimizer.
     """
 
-    def __init__(self, model: str | os.PathLike[str] | ModelFolder, scheme: str | None = None, **settings: Any) -> None:
-        if isinstance(model, ModelFolder):
+    def __init__(self, model: str | os.PathLike[str] | saved.Start, scheme: str | None = None, **settings: Any) -> None:
+        if isinstance(model, saved.Start):
             self._settings = LearnerSettings.parse(settings | {"scheme": scheme})
-            start = saved.Start(model)
+            start = model
         else:
             given = given_settings(model, scheme, settings)
             self._settings = saved.settings_for(model, given)
@@ -64,7 +63,7 @@ class Learner:
 
         with launched_ranks(self._settings.hardware.device) as ranks:
             self._ranks = ranks
-            self.state = LearnerState(start.folder, self._settings, ranks)
+            self.state = LearnerState(start.folder, self._settings, ranks, start.run)
             self._steps = saved.restore(start, self.state)
         self.policy = Policy(start.folder, self._settings, self.state.sampler_model)
         """Samples with the newest weights."""

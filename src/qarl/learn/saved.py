@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from pydantic_core import to_jsonable_python
 
+from qarl.calibrate.store import write_copy
 from qarl.errors import QarlError
 from qarl.learn.objectives import OBJECTIVES
 from qarl.learn.settings import LearnerSettings
@@ -19,8 +20,8 @@ from qarl.model.folder import ModelFolder
 from qarl.model.saving import save_model
 from qarl.run import files
 from qarl.run.checkpoints import Checkpoints
-from qarl.run.identity import RECORD, Identity, stored_settings
-from qarl.run.origin import describe_origin, first_model
+from qarl.run.identity import CALIBRATION, RECORD, Identity, stored_settings
+from qarl.run.origin import CALIBRATION_CHECKSUM, describe_origin, first_model
 from qarl.sample.policy_settings import inherited
 from qarl.settings import user_path
 from qarl.user_code import UNREPEATABLE, function_name
@@ -41,6 +42,8 @@ class Start:
     folder: ModelFolder
     checkpoints: Path | None = None
     """If set, the newest of these replaces what is trained."""
+    run: Path | None = None
+    """The run or saved learner whose calibration is kept. By default that is the model's own folder."""
 
 
 def find_start(model: str | os.PathLike[str], settings: LearnerSettings) -> Start:
@@ -58,7 +61,7 @@ def find_start(model: str | os.PathLike[str], settings: LearnerSettings) -> Star
     has_model = (path / "config.json").exists() or (path / "model").is_dir()
     if has_model and not needs_first_weights:
         return Start(ModelFolder(path), path / "checkpoints")
-    return Start(first_model(Identity.read(path), needs_first_weights), path / "checkpoints")
+    return Start(first_model(Identity.read(path), needs_first_weights), path / "checkpoints", run=path)
 
 
 def settings_for(model: str | os.PathLike[str], given: dict[str, Any]) -> LearnerSettings:
@@ -94,10 +97,13 @@ def save(folder: str | os.PathLike[str], state: LearnerState, settings: LearnerS
     with files.writing(path, _REMEDY):
         ranks.on_first(lambda: _refuse_to_replace(path, state.folder if needs_first_weights else None))
         model, fingerprints = describe_origin(state.folder, needs_first_weights)
+        if state.calibration.checksum:
+            fingerprints[CALIBRATION_CHECKSUM] = state.calibration.checksum
         identity = Identity(to_jsonable_python({"model": model, **settings.to_store()}), fingerprints)
         with ranks.entered_on_first(files.new_folder(path)) as draft:
             save_model(draft, state.folder, state.masters.value, torch.float32, ranks)
             Checkpoints(draft / "checkpoints", ranks).save(steps, state.tensors(), {"version": state.version}, None)
+            write_copy(draft, state.calibration, state.folder.config, ranks)
             ranks.on_first(lambda: identity.write_record(draft))
             ranks.on_first(lambda: _keep_other_files(path, draft))
     return path
@@ -123,7 +129,7 @@ def _keep_other_files(old: Path, new: Path) -> None:
     for entry in old.iterdir() if old.exists() else []:
         if entry.name == "checkpoints":
             _keep_other_files(entry, new / entry.name)
-        elif _WEIGHT_FILES.fullmatch(entry.name) or (new / entry.name).exists():
+        elif _WEIGHT_FILES.fullmatch(entry.name) or entry.name == CALIBRATION or (new / entry.name).exists():
             continue
         elif entry.is_dir() and not entry.is_symlink():
             shutil.copytree(entry, new / entry.name, symlinks=True)

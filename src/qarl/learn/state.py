@@ -1,6 +1,7 @@
 """What a learner holds: the fp32 masters, the optimizer's state, and the quantized weights made from the masters."""
 
 import math
+from pathlib import Path
 
 from torch import Tensor
 
@@ -10,14 +11,16 @@ from qarl.learn.optimizer import Optimizer
 from qarl.learn.settings import LearnerSettings
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Adapters, Masters
-from qarl.model.plan import bf16_plan, make_plan
+from qarl.model.plan import Plan, bf16_plan, make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.settings import CacheName
+from qarl.sample.calibration import find_calibration
 
 
 class LearnerState:
-    def __init__(self, folder: ModelFolder, settings: LearnerSettings, ranks: Ranks) -> None:
+    def __init__(self, folder: ModelFolder, settings: LearnerSettings, ranks: Ranks, run: Path | None = None) -> None:
+        """`run` is a run or a saved learner that this one goes on from, and whose calibration it keeps."""
         self.folder = folder
         self.ranks = ranks
         self.version = 0
@@ -32,10 +35,11 @@ class LearnerState:
         self._learner_cache: CacheName = self._sampler_cache if update.learner == "aligned" else "bf16"
         self._kernels = kernels = select_kernels(settings.hardware.device, self._sampler_plan.values())
         self._models: tuple[Transformer, Transformer] | None = None
+        self.calibration = find_calibration(folder, settings.quant, kernels, run, ranks)
 
         self.masters: Masters | Adapters
         if update.lora_rank:
-            self.masters = Adapters(folder, kernels, update.lora_rank, update.seed, ranks)
+            self.masters = Adapters(folder, kernels, update.lora_rank, update.seed, ranks, self.calibration)
         else:
             self.masters = Masters(folder, kernels, ranks)
         self.optimizer = Optimizer(
@@ -44,8 +48,7 @@ class LearnerState:
         self.reference: Transformer | None = None
         """The starting model, for a KL penalty."""
         if settings.objective.kl_coef:
-            weights = Weights.quantize(folder.config, self._learner_plan, kernels, folder)
-            self.reference = Transformer(weights, kv_cache=self._learner_cache)
+            self.reference = Transformer(self._quantize(self._learner_plan), kv_cache=self._learner_cache)
         self.requantize()
 
     def learner_model(self) -> Transformer:
@@ -59,6 +62,10 @@ class LearnerState:
         # Count it first, so that masters whose update fails half-way are not taken for the last version's.
         self.version += 1
         self.has_gradient = False
+        # The backward gave the gradients of the calibrated weights. Make them the masters'.
+        for name, parameter in self.masters.parameters.items():
+            assert parameter.grad is not None
+            self.calibration.apply_factors(name, parameter.grad, self.ranks)
         norm = self.optimizer.step(lr)
         if math.isfinite(norm):
             self.requantize()
@@ -70,14 +77,11 @@ class LearnerState:
         """Make the learner's and the sampler's weights from the masters. Call it whenever those have changed."""
         # Drop the old weights first, so that both are never in memory. If this is interrupted, the next use repeats it.
         self._models = None
-        config = self.folder.config
-        weights = Weights.quantize(config, self._learner_plan, self._kernels, self.masters, self.version, self.ranks)
+        weights = self._quantize(self._learner_plan)
         learner = Transformer(weights, self.masters, self._learner_cache)
         # An aligned learner and its sampler share one `Weights`: the same codes, not a copy of them.
         if self._sampler_plan != self._learner_plan:
-            weights = Weights.quantize(
-                config, self._sampler_plan, self._kernels, self.masters, self.version, self.ranks
-            )
+            weights = self._quantize(self._sampler_plan)
         self._models = learner, Transformer(weights, kv_cache=self._sampler_cache)
         return self._models
 
@@ -97,3 +101,7 @@ class LearnerState:
         """This rank's part of `tensors`."""
         parameters = [parameter.detach() for parameter in self.masters.parameters.values()]
         return parameters + list(self.optimizer.state_tensors().values())
+
+    def _quantize(self, plan: Plan) -> Weights:
+        config = self.folder.config
+        return Weights.quantize(config, plan, self._kernels, self.masters, self.version, self.ranks, self.calibration)

@@ -11,6 +11,7 @@ from torch import Tensor
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.kernels.products import merge_lora
 from qarl.kernels.protocol import Kernels, LoraBuffers
+from qarl.model.calibration import UNCALIBRATED, Calibration
 from qarl.model.config import adapter_names
 from qarl.model.folder import ModelFolder
 from qarl.model.parameters import Parameters
@@ -56,8 +57,17 @@ class Masters(_Trained):
 class Adapters(_Trained):
     """LoRA: each projection is `frozen + B @ A`, merged before it is quantized, so rollouts cost nothing extra."""
 
-    def __init__(self, source: ModelFolder, kernels: Kernels, rank: int, seed: int, ranks: Ranks = ALONE) -> None:
+    def __init__(
+        self,
+        source: ModelFolder,
+        kernels: Kernels,
+        rank: int,
+        seed: int,
+        ranks: Ranks = ALONE,
+        calibration: Calibration = UNCALIBRATED,
+    ) -> None:
         self._ranks = ranks
+        self._calibration = calibration
         self._frozen = {}
         for name, shape in source.config.shapes.items():
             own_rows = source.value(name)[ranks.rows(shape[0])]
@@ -95,5 +105,8 @@ class Adapters(_Trained):
         a, b = adapter_names(name)
         if a not in self.parameters:
             return None
-        whole = self._whole_factors
-        return LoraBuffers(whole[a], whole[b], self.store.gradient(a), self.store.gradient(b))
+        # The backward sees the calibrated matrix, so it needs the A and the B that make that one.
+        calibrated_a, calibrated_b = self._whole_factors[a].clone(), self._whole_factors[b].clone()
+        self._calibration.apply_factors(a, calibrated_a)
+        self._calibration.apply_factors(b, calibrated_b)
+        return LoraBuffers(calibrated_a, calibrated_b, self.store.gradient(a), self.store.gradient(b))

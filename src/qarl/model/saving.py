@@ -93,11 +93,11 @@ def write_folder(
     source.save_tokenizer(out)
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     """The file gets the usual permissions. safetensors' own would keep out a server that runs as another user."""
     path.touch()
     mode = path.stat().st_mode
-    save_file(tensors, path, {"format": "pt"})
+    save_file(tensors, path, metadata or {"format": "pt"})
     path.chmod(mode)
 
 

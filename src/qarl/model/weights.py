@@ -12,7 +12,8 @@ from torch import Tensor
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.kernels.autograd import Linear, Norm
 from qarl.kernels.protocol import Kernels, PackedWeight
-from qarl.model.config import EMBEDDING, ModelConfig
+from qarl.model.calibration import UNCALIBRATED, Calibration
+from qarl.model.config import EMBEDDING, ModelConfig, layer_name
 from qarl.model.plan import Plan
 from qarl.model.specs import GemmSpec
 from qarl.quant.formats import BF16, UNQUANTIZED, QuantizedWeight, Scheme, concatenate
@@ -48,24 +49,23 @@ class Weights:
         source: Source,
         version: int = 0,
         ranks: Ranks = ALONE,
+        calibration: Calibration = UNCALIBRATED,
     ) -> "Weights":
         """Round the source's present values. All ranks call this together, and each gets the whole model.
 
         Everything is rounded to bf16 first, also what stays unquantized, so an export in bf16 loses nothing.
         """
-        reader = _Reader(config, kernels, source, ranks)
-        embedding = reader.bf16(f"{EMBEDDING}.weight")
+        rounder = Rounder(config, kernels, source, calibration, ranks)
+        embedding = rounder.bf16(f"{EMBEDDING}.weight")
         linears = {}
         for gemm in config.gemms:
             scheme = plan.get(gemm.name, UNQUANTIZED)
             if gemm.name == EMBEDDING:
-                quantized = kernels.quantize(embedding, scheme)
+                head = kernels.pack(kernels.quantize(embedding, scheme))
+                linears[gemm.name] = Linear(gemm.outputs, head, bias=None)
             else:
-                quantized = concatenate([reader.quantized(f"{name}.weight", scheme) for name in gemm.shapes])
-            linears[gemm.name] = Linear(gemm.outputs, kernels.pack(quantized), reader.bias(gemm))
-        norms = {}
-        for name in config.norms:
-            norms[name] = Norm(name, reader.bf16(f"{name}.weight").float(), config.rms_norm_eps)
+                linears[gemm.name] = rounder.linear(gemm, scheme)
+        norms = {name: rounder.norm(name) for name in config.norms}
         return cls(
             config=config,
             plan=dict(plan),
@@ -75,6 +75,23 @@ class Weights:
             linears=MappingProxyType(linears),
             norms=MappingProxyType(norms),
             ranks=ranks,
+        )
+
+    @classmethod
+    def of_layer(cls, config: ModelConfig, kernels: Kernels, source: Source, index: int) -> "Weights":
+        """One layer alone, in bf16, for going through a model without holding all of it."""
+        rounder = Rounder(config, kernels, source)
+        spec, layer = config.layers[index], layer_name(index)
+        gemms = spec.gemms(layer, config.hidden_size)
+        return cls(
+            config=config,
+            plan={},
+            kernels=kernels,
+            version=0,
+            embedding=torch.empty(0),
+            linears={gemm.name: rounder.linear(gemm, UNQUANTIZED) for gemm in gemms},
+            norms={name: rounder.norm(name) for name in spec.norms(layer, config.hidden_size)},
+            ranks=ALONE,
         )
 
     def codes(self) -> list[PackedWeight]:
@@ -108,29 +125,36 @@ class Weights:
 
 
 @dataclass(frozen=True)
-class _Reader:
+class Rounder:
     """Gives whole weights that share no memory with the source. Each rank rounds its own rows and gathers the rest."""
 
     config: ModelConfig
     kernels: Kernels
     source: Source
-    ranks: Ranks
+    calibration: Calibration = UNCALIBRATED
+    ranks: Ranks = ALONE
 
     def bf16(self, name: str) -> Tensor:
-        own_rows = self.source.value(name).to(self.kernels.device, torch.bfloat16, copy=True)
-        return self._gather(name, own_rows)
+        own_rows = self.source.value(name).to(self.kernels.device)
+        return self._gather(name, self.calibration.bf16(name, own_rows, self.config, self.ranks))
 
     def quantized(self, name: str, scheme: Scheme) -> QuantizedWeight:
         if scheme.weights is BF16:
             return QuantizedWeight(self.bf16(name), None, scheme)
-        own_rows = self.kernels.quantize(self.source.value(name).to(self.kernels.device), scheme)
+        values = self.source.value(name).to(self.kernels.device)
+        own_rows = self.calibration.quantize(name, values, scheme, self.kernels, self.config, self.ranks)
         assert own_rows.scales is not None
         return QuantizedWeight(self._gather(name, own_rows.codes), self._gather(name, own_rows.scales), scheme)
 
-    def bias(self, gemm: GemmSpec) -> Tensor | None:
-        if not gemm.bias:
-            return None
-        return torch.cat([self.bf16(f"{name}.bias") for name in gemm.shapes]).float()
+    def linear(self, gemm: GemmSpec, scheme: Scheme) -> Linear:
+        matrices = [self.quantized(f"{name}.weight", scheme) for name in gemm.shapes]
+        bias = None
+        if gemm.bias:
+            bias = torch.cat([self.bf16(f"{name}.bias") for name in gemm.shapes]).float()
+        return Linear(gemm.outputs, self.kernels.pack(concatenate(matrices)), bias)
+
+    def norm(self, name: str) -> Norm:
+        return Norm(name, self.bf16(f"{name}.weight").float(), self.config.rms_norm_eps)
 
     def _gather(self, name: str, own_rows: Tensor) -> Tensor:
         return self.ranks.gather_rows(own_rows, self.config.shapes[name][0])

@@ -11,6 +11,8 @@ from torch import Tensor
 
 # A smaller scale means a row of zeros, which takes the scale 1.
 _TINY = 2.0**-100
+# An offset counts sixteenths of the step between two codes.
+OFFSET_UNIT = 1 / 16
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +98,17 @@ def quantize(weight: Tensor, scheme: Scheme) -> QuantizedWeight:
     if scheme.weights is INT4:
         codes = (codes[..., 0::2] + 8) + (codes[..., 1::2] + 8) * 16
     return QuantizedWeight(codes.to(scheme.weights.storage), scales.squeeze(-1).bfloat16(), scheme)
+
+
+def quantize_with_offsets(weight: Tensor, scales: Tensor, offsets: Tensor, scheme: Scheme) -> QuantizedWeight:
+    """The 4-bit codes `round(weight / scale + offset)` of a bf16 weight, for given bf16 scales and int8 offsets."""
+    groups = weight.float().unflatten(-1, (-1, scheme.group))
+    groups /= scales.float().view(*groups.shape[:-1], 1)
+    in_steps = groups.flatten(-2).add_(offsets, alpha=OFFSET_UNIT)
+    codes = in_steps.clamp_(INT4.lowest, INT4.highest).round_().to(torch.int8) + 8
+    # Read two bytes as one number, and move the second's code next to the first's.
+    pairs = codes.view(torch.int16)
+    return QuantizedWeight((pairs | (pairs >> 4)).to(torch.uint8), scales, scheme)
 
 
 def dequantize(weight: QuantizedWeight, dtype: torch.dtype = torch.float32) -> Tensor:

@@ -13,6 +13,9 @@ CacheName = Literal["bf16", "int8"]
 class QuantSettings(Settings):
     scheme: SchemeName = "w8a8"
     """The formats of weights and activations in the rollouts."""
+    calibration: Literal["auto", "none"] = "none"
+    """With auto, rounding is fitted to text that the model writes, and small updates reach the codes. With none, each
+    weight is rounded to nearest."""
     group_size: Annotated[int, Field(gt=0, le=1024, multiple_of=8)] | None = None
     """How many 4-bit weights share a scale. By default the largest of 128, 64 and 32 that fits every layer."""
     scale_rule: Literal["search", "absmax"] = "search"

@@ -28,9 +28,16 @@ def writing(path: Path, remedy: str = _RESUME) -> Iterator[None]:
 
 
 def write_text(path: Path, text: str) -> None:
+    with new_file(path) as draft:
+        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+
+
+@contextmanager
+def new_file(path: Path) -> Iterator[Path]:
+    """Yield a name to write to. That file takes the place of `path` once the block has ended."""
     draft = _partial(path)
     try:
-        draft.write_text(text, encoding="utf-8", errors="backslashreplace", newline="\n")
+        yield draft
         sync(draft)
         draft.replace(path)
         sync(path.parent)

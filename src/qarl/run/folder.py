@@ -19,7 +19,7 @@ from qarl.errors import QarlError
 from qarl.records import OUTDATED
 from qarl.run import files
 from qarl.run.checkpoints import Checkpoints
-from qarl.run.identity import CONFIG, RECORD, Identity
+from qarl.run.identity import CALIBRATION, CONFIG, RECORD, Identity
 from qarl.run.lock import LOCK, hold
 from qarl.run.logs import Logs, strict
 from qarl.run.report.page import REPORT, write_report
@@ -281,5 +281,6 @@ class RunFolder:
             self._write_report()
             return
         # Nothing was recorded, so remove what was made. The record goes last, since it marks the folder as ours.
-        for name in ["metrics.jsonl", "rollouts", "evaluations", "checkpoints", "data", *KINDS, REPORT, CONFIG, RECORD]:
+        logs = ["metrics.jsonl", "rollouts", "evaluations", *KINDS, REPORT]
+        for name in [*logs, "checkpoints", "data", CALIBRATION, CONFIG, RECORD]:
             files.remove(self.path / name)

@@ -8,6 +8,7 @@ from qarl.run.identity import Identity, digest
 # Keys of `Identity.fingerprints`.
 WEIGHTS = "model's weights"
 COMMIT = "model's commit"
+CALIBRATION_CHECKSUM = "calibration"
 
 
 def weights_fingerprint(model: ModelFolder) -> str:

@@ -17,6 +17,7 @@ from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.records import Prompt, Rollout, Sequence
+from qarl.sample.calibration import find_calibration
 from qarl.sample.generate import generate, stream
 from qarl.sample.policy_settings import PolicySettings, inherited
 from qarl.sample.sampling import Sampling
@@ -35,7 +36,8 @@ class Policy:
         _ = folder.tokenizer  # A damaged one is reported before the weights are read.
         plan = make_plan(folder.config, settings.quant)
         kernels = select_kernels(settings.hardware.device, plan.values())
-        weights = Weights.quantize(folder.config, plan, kernels, folder)
+        calibration = find_calibration(folder, settings.quant, kernels)
+        weights = Weights.quantize(folder.config, plan, kernels, folder, calibration=calibration)
         model = Transformer(weights, kv_cache=settings.cache.kv_cache)
         return Policy(folder, settings, lambda: model)
 

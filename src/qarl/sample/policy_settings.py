@@ -32,5 +32,5 @@ def inherited(model: str | os.PathLike[str], names: Collection[str], given: dict
     wanted = set(names) - {"device"}
     # A group size or a list of unquantized layers belongs to the scheme that it was chosen for.
     if given.get("scheme", stored.get("scheme")) != stored.get("scheme"):
-        wanted -= QuantSettings.model_fields.keys()
+        wanted -= QuantSettings.model_fields.keys() - {"calibration"}
     return only(stored, wanted) | given

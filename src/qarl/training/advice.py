@@ -35,6 +35,11 @@ class Adviser:
                 f"for {_STEPS} steps every response to a prompt has had the same reward, so there is nothing to learn "
                 f"from. {self._remedy()}"
             )
+        if all(row["updates/applied"] for row in self._recent) and self._mean("weights/flipped") == 0:
+            self._warn(
+                f"for {_STEPS} steps no update has changed any weight of the sampler, so the policy is not learning. "
+                "Raise --lr, or use --calibration auto, with which small updates arrive too."
+            )
         if self._mean("band/dropped_later") > 0.5:
             self._warn(
                 "the trust band drops most responses after a step's first update, so their sampling is wasted. With "

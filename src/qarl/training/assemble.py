@@ -6,6 +6,7 @@ from contextlib import closing
 from functools import partial
 from typing import Any
 
+from qarl.calibrate.store import write_copy
 from qarl.data.loading import ProblemSet
 from qarl.data.prompts import encode_problems, new_encodings, prompt_room
 from qarl.distributed.ranks import Ranks
@@ -14,6 +15,7 @@ from qarl.kernels.select import select_kernels
 from qarl.learn.advantages import Advantage, load_advantage
 from qarl.learn.learner import Learner
 from qarl.learn.objectives import OBJECTIVES, make_objective
+from qarl.learn.saved import Start
 from qarl.learn.settings import LearnerSettings
 from qarl.learn.user_functions import NamedFunction
 from qarl.model.folder import ModelFolder
@@ -70,7 +72,12 @@ def load_and_train(
         raise changes.model_changed(folder, loop.model, "weights")
 
     logger.info("Loading %s in %s.", loop.model, settings.quant.scheme)
-    learner = Learner(model, **only(settings.values(), LearnerSettings.fields()))
+    has_calibration = folder.remembered(origin.CALIBRATION_CHECKSUM) is not None
+    start = Start(model, run=folder.path if has_calibration else None)
+    learner = Learner(start, **only(settings.values(), LearnerSettings.fields()))
+    calibration = learner.state.calibration
+    if calibration.checksum:
+        folder.remember(origin.CALIBRATION_CHECKSUM, calibration.checksum)
     sampling = Sampling.taken_from(settings.sampling, samples=loop.samples_per_prompt)
     dataset = Dataset(problems, loop.prompts_per_step, sampling, ranks)
     collector = Collector(rewarder, loop, dynamic_sampling, sampling.max_new_tokens, ranks)
@@ -82,6 +89,8 @@ def load_and_train(
     with closing(make_sampler(settings, learner)) as sampler:
         learner.expects_exact &= sampler.exact
         run = TrainingRun(folder, learner, dataset, evaluator, loop, callback)
+        if not has_calibration:
+            write_copy(folder.path, calibration, model.config, ranks)
         sampler.load(learner.state.version)
         with run.going():
             rewarder.interrupted = lambda: run.stop.signal is not None

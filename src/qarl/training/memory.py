@@ -55,7 +55,7 @@ def estimate(config: ModelConfig, settings: TrainSettings, longest_prompt: int, 
         "runtime": _RUNTIME,
         "masters and gradients": masters / ranks,
         "optimizer": optimizer / ranks,
-        "quantized weights": _quantized_bytes(config, settings, ranks),
+        "quantized weights": _quantized_bytes(config, settings, ranks) + _calibration_bytes(config, settings) / ranks,
         "cache or activations": max(cache, update),
     }
 
@@ -138,6 +138,18 @@ def _quantized_bytes(config: ModelConfig, settings: TrainSettings, ranks: int) -
     if in_bf16 or settings.sampler.sampler != "builtin":
         # The sampler's log-probs are not the learner's, so the learner keeps its last weights to compute old ones.
         total += learners
+    return total
+
+
+def _calibration_bytes(config: ModelConfig, settings: TrainSettings) -> float:
+    """A calibrated 4-bit projection keeps an int8 offset for each weight, and a bf16 scale for each group."""
+    if settings.quant.calibration == "none":
+        return 0
+    plan = make_plan(config, settings.quant)
+    total = 0.0
+    for name, shape in config.projections.items():
+        if group := plan[name].group:
+            total += math.prod(shape) * (1 + 2 / group)
     return total
 
 

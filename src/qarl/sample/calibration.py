@@ -1,0 +1,110 @@
+"""The calibration that a model gets: a run's own, one from the cache, or a new one on text that the model writes."""
+
+import logging
+import math
+import time
+from contextlib import suppress
+from pathlib import Path
+
+from qarl.calibrate import store
+from qarl.calibrate.layers import calibrate, is_smoothed, takes_feedback
+from qarl.calibrate.prompts import OPENINGS, QUESTIONS
+from qarl.data.prompts import PromptSettings, encode_prompt
+from qarl.distributed.ranks import ALONE, Ranks
+from qarl.errors import QarlError
+from qarl.kernels.protocol import Kernels
+from qarl.model.calibration import UNCALIBRATED, Calibration
+from qarl.model.config import ModelConfig
+from qarl.model.folder import ModelFolder
+from qarl.model.plan import Plan, make_plan
+from qarl.model.transformer import Transformer
+from qarl.model.weights import Weights
+from qarl.quant.settings import QuantSettings
+from qarl.run.identity import stored_settings
+from qarl.sample.generate import generate
+from qarl.sample.sampling import Sampling
+from qarl.sample.settings import EngineSettings
+from qarl.settings import only, user_path
+
+logger = logging.getLogger(__name__)
+
+# How many tokens the model writes, for each channel of its hidden state. A covariance needs more than sizes do.
+_TOKENS_TO_SMOOTH = 2
+_TOKENS_TO_FEED_BACK = 10
+_MOST_TOKENS = 8192
+
+
+def find_calibration(
+    folder: ModelFolder, settings: QuantSettings, kernels: Kernels, run: Path | None = None, ranks: Ranks = ALONE
+) -> Calibration:
+    """This rank's part of it. `run` is the folder whose own calibration is used if it fits: by default, the model's."""
+    if settings.calibration == "none":
+        return UNCALIBRATED
+    config = folder.config
+    plan = make_plan(config, settings)
+    if not any(is_smoothed(plan[name]) or takes_feedback(plan[name]) for name in config.projections):
+        return Calibration()
+
+    run = run or user_path(folder.name)
+    whole = Calibration()
+
+    def find() -> None:
+        nonlocal whole
+        whole = store.read_copy(run) if _has_copy(run, config, plan) else _cached_or_new(folder, plan, kernels)
+
+    # Only the first rank looks, since another machine's calibration would differ by rounding.
+    ranks.on_first(find)
+    return whole.shared(ranks, kernels.device)
+
+
+def _has_copy(run: Path, config: ModelConfig, plan: Plan) -> bool:
+    """Whether `run` was trained with a calibration for this plan."""
+    stored = stored_settings(run)
+    if stored.get("calibration") != "auto":
+        return False
+    own_plan = make_plan(config, QuantSettings.parse(only(stored, QuantSettings.model_fields)))
+    return all(own_plan[name] == plan[name] for name in config.projections)
+
+
+def _cached_or_new(folder: ModelFolder, plan: Plan, kernels: Kernels) -> Calibration:
+    entry = store.cache_entry(folder, plan)
+    if cached := store.read_cached(entry):
+        return cached
+    logger.info("Calibrating %s on text that it writes. This is done once; --calibration none skips it.", folder.name)
+    started = time.monotonic()
+    texts = _write_texts(folder, plan, kernels)
+    calibration = store.with_checksum(calibrate(folder, plan, kernels, texts))
+    store.write_cached(entry, calibration)
+    logger.info("Calibrated in %.0f s.", time.monotonic() - started)
+    return calibration
+
+
+def _write_texts(folder: ModelFolder, plan: Plan, kernels: Kernels) -> list[list[int]]:
+    """Prompts with their responses. The model writes them in plain w8a8, which is fast and half the size of bf16."""
+    config = folder.config
+    needs_covariance = any(takes_feedback(plan[name]) for name in config.projections)
+    tokens_per_channel = _TOKENS_TO_FEED_BACK if needs_covariance else _TOKENS_TO_SMOOTH
+    num_tokens = min(tokens_per_channel * config.hidden_size, _MOST_TOKENS)
+
+    room = config.max_positions // 2
+    prompts = [ids[:room] for ids in _prompts(folder)]
+    length = min(math.ceil(num_tokens / len(prompts)), room)
+    sampling = Sampling.parse({"max_new_tokens": length, "ignore_eos": True})
+    writer_plan = make_plan(config, QuantSettings.parse({"scheme": "w8a8", "head_scheme": "w8a8"}))
+    model = Transformer(Weights.quantize(config, writer_plan, kernels, folder))
+    engine = EngineSettings.parse({"cuda_graphs": False})
+    rollouts = generate(model, None, engine, prompts, sampling)
+    return [rollout.prompt_ids + rollout.token_ids for rollout in rollouts]
+
+
+def _prompts(folder: ModelFolder) -> list[list[int]]:
+    """Questions and openings, mixed evenly."""
+    openings_per_question = len(OPENINGS) // len(QUESTIONS)
+    prompts = []
+    for index, question in enumerate(QUESTIONS):
+        # A chat template that needs the user's own variables may fail. The openings are then enough.
+        with suppress(QarlError):
+            prompts.append(encode_prompt(question, folder.tokenizer, PromptSettings.parse({})))
+        for opening in OPENINGS[index * openings_per_question : (index + 1) * openings_per_question]:
+            prompts.append(folder.tokenizer.encode(opening))
+    return prompts
