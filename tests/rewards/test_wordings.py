@@ -42,6 +42,14 @@ $\boxed{7}$ million tons == 7000000
 \boxed{7 \times 10^6} == 7 million
 \boxed{\sqrt{49} \text{ million}} != 7
 The answer is 7k. == 7000
+The answer is 7 M. != 7
+The answer is 7 M. == 7000000
+The answer is $7 B. != 7
+\boxed{7 k} == 7000
+\boxed{7 \text{ M}} != 7
+The answer is 7 M. == 7 M
+The answer is 0.7 M. == 0.7
+The answer is 700 K. == 700
 The answer is $7M. == 7 million
 The answer is seven million. == 7,000,000
 The answer is seven million. != 7
@@ -61,6 +69,12 @@ The answer is 7 millimeters. == 7
 UNITS = r"""
 \boxed{4\text{ p.m.}} != 4\text{ a.m.}
 The answer is 4 PM. != 4 AM
+The answer is 4 in the afternoon. != 4 a.m.
+They meet at 4 o'clock in the morning. != 4 PM
+They meet at 4:30 in the evening. == 4:30 p.m.
+She runs 4 km in the morning. == 4 km
+\boxed{9.8\,\mathrm{m/s^2}} == 9.8 m/s^2
+\boxed{9.8\,\mathrm{m/s^2}} != 9.8 m/s
 The answer is 4pm. != 4 a.m.
 The answer is 4 p.m. != 4 a.m.
 The answer is 4 p.m. == 4 PM
@@ -84,6 +98,10 @@ It takes 6 full hours to get there. == 6 hours
 It is a 6-hour trip. == 6 hours
 The answer is 6 because it rains. == 6 hours
 The answer is 6 exactly. == 6 hours
+The answer is 6 hours a day. == 6 hours
+The answer is 6 a week. == 6 dollars
+The answer is 6 km a day. == 6 km/day
+The answer is 6 hours a day. != 6 hours per week
 So t = 6 works. == 6 hours
 The answer is 6 apples. != 6 hours
 \boxed{4:00 \text{ PM}} == 4 PM
@@ -153,6 +171,17 @@ The answer is 300 BC. != 300 AD
 SECOND_CANDIDATES = r"""
 The answer is 8 or nine. != 8
 The answer is 8 or nine. != 9
+The answer is 8 or about nine. != 8
+\boxed{8}, or roughly 9. != 8
+\boxed{498}, or about 500. == 498
+\boxed{2.6}, or about three. == 2.6
+The answer is 8 or none. != 8
+The answer is 0, or none. == 0
+The answer is 8 and/or nine. != 8
+The answer is √3 or three. != \sqrt{3}
+\boxed{2^{3}}, or eight. == 2^{3}
+\boxed{\sqrt{3}}, or 1.73. == \sqrt{3}
+\boxed{10\pi}, or about 31. == 10\pi
 The answer is eight or 9. != 9
 The answer is 8, or maybe nine. != 8
 The answer is 8, or maybe 9. != 8
@@ -227,6 +256,9 @@ WORDS = r"""
 \boxed{dog and cat} != god and act
 \boxed{\text{dog}\ \text{ox}} != \text{ox dog}
 \boxed{t a c} != cat
+\boxed{NO2} != ON2
+\boxed{H2S} != HS2
+The answer is NO2. == NO2
 \boxed{Ox Ram} == ox ram
 The answer is ox ram. == ox ram
 \boxed{\text{No}} == no
@@ -259,6 +291,16 @@ The answer is $x < 1$ or $x > 2$. == (-\infty, 1) \cup (2, \infty)
 The answer is (-∞, 3]. == t \le 3
 \boxed{(-\infty, 1) \cup (2, \infty)} == x < 1 or x > 2
 \boxed{x > 2 \text{ or } x < 1} == x < 1 or x > 2
+\boxed{\{t \mid t < 3\}} == (-\infty, 3)
+\boxed{\left\{ x \in \mathbb{R} : 1 \le x < 2 \right\}} == [1, 2)
+\boxed{(3, \infty)} == \{x|x>3\}
+\boxed{x > 3} == \{x|x>3\}
+\boxed{x > 1, x < 2} == (1, 2)
+\boxed{x < 1, x > 2} == (-\infty, 1) \cup (2, \infty)
+\boxed{x < 1 \text{ and } x > 2} != (-\infty, 1) \cup (2, \infty)
+\boxed{\{t \mid t \le 3\}} != (-\infty, 3)
+\boxed{\{t \mid 2t < 6\}} != (-\infty, 3)
+\boxed{y < 3} != x < 3
 \boxed{t \le 3} != (-\infty, 3)
 \boxed{t > 3} != (-\infty, 3)
 \boxed{t < 4} != (-\infty, 3)
@@ -276,6 +318,8 @@ B or C != C
 (B) or (C) != C
 b or c != C
 B/C != C
+A vs B != B
+A versus C != C
 [B] or [C] != C
 "B" or "C" != C
 The answer is B. Actually, A is too small. == B
@@ -361,6 +405,7 @@ OPTIONS_OR_MATH = r"""
 \boxed{30} == B. 30
 \boxed{31} != B. 30
 \boxed{DC} == CD
+\boxed{DCA} == ACD
 \boxed{CBAD} == CBAD
 \boxed{ABCD} != CBAD
 \boxed{CBAD} != ABCD

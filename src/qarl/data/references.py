@@ -5,7 +5,7 @@ from typing import Any
 
 from qarl.data.column_names import key
 from qarl.data.rows import as_text, is_empty
-from qarl.rewards.answers import boxes
+from qarl.rewards.latex import last_box
 
 _FIELDS = ("final_answer", "target", "answer", "ground_truth", "value", "text", "solution", "content")
 """The fields of a struct that hold its answer, the best first."""
@@ -47,9 +47,9 @@ def marked_answer(text: str) -> str | None:
     _, hashes, tail = text.rpartition("####")
     tail = tail.strip()
     # Anywhere but before the last line, #### is a Markdown heading.
-    if hashes and "\n" not in tail and _last_box(tail) is None:
+    if hashes and "\n" not in tail and last_box(tail) is None:
         return tail.replace(",", "") if _THOUSANDS.fullmatch(tail) else tail
-    if (boxed := _last_box(text)) is not None:
+    if (boxed := last_box(text)) is not None:
         return boxed
     if text.endswith("</answer>") and "<answer>" in text:
         _, _, tagged = text.removesuffix("</answer>").rpartition("<answer>")
@@ -57,11 +57,6 @@ def marked_answer(text: str) -> str | None:
     _, _, last_line = text.rpartition("\n")
     *before, stated = _ANSWER_PHRASE.split(last_line)
     return stated.strip().removesuffix(".") if before else None
-
-
-def _last_box(text: str) -> str | None:
-    contents = boxes(text)[0]
-    return contents[-1].strip() if contents else None
 
 
 def is_prose(answer: str) -> bool:

@@ -61,11 +61,15 @@ _UNIT_WORD = (
     rf"(?:[ap]\.m\b\.?|an?(?= (?:second|minute|hour|day|week|month|year)\b)|in(?=\^|[²³]|\.?$)|(?:sq|cu)\."
     rf"|(?!(?:{units.FUNCTION_WORDS}|[a-z]{{3,}}ly)\b)[^\W\d_]{{1,20}}+|°[CF]?|¢)(?:\^\{{?-?\d\}}?)?"
 )
-_UNIT = re.compile(rf"(?i:(?: \(|[ -])?{_UNIT_WORD}(?:[ /-]{_UNIT_WORD}){{0,4}})?")
+_TIME_OF_DAY = r" (?:o'clock )?in the (?:morning|afternoon|evening)"
+_UNIT = re.compile(rf"(?i:{_TIME_OF_DAY}|(?: \(|[ -])?{_UNIT_WORD}(?:[ /-]{_UNIT_WORD}){{0,4}})?")
 _SMALLER_UNIT = re.compile(r",?(?: and)? \d+ (?:min|sec|inch|in\b|oz|ounce|cent|cm|month)[a-z]*")
 
 # A second candidate: "5 or six", "5, but it could be 6", "5. No, six". It must end its clause, unlike "or one of them".
-_HEDGE = r"or|maybe|perhaps|possibly|probably|alternatively|actually|rather|otherwise|wait|no,|if not|could|might|may"
+_HEDGE = (
+    r"or|and/or|vs\.?|versus|maybe|perhaps|possibly|probably|alternatively|actually|rather|otherwise|"
+    r"wait|no,|if not|could|might|may"
+)
 _HEDGE_FILLER = r"but|and|though|else|it|it's|is|be|also|even|well|equally|instead|I think|I mean"
 HEDGING = (
     rf"(?i:[\s,;.?!(-]{{1,4}}(?:(?:{_HEDGE_FILLER})[ ,]{{1,2}}){{0,3}}"
@@ -73,7 +77,8 @@ HEDGING = (
 )
 _RIVAL = re.compile(
     rf"(?:{HEDGING}| {{1,2}}to | {{1,2}}and |, (?={numerals.IN_WORDS},? or )|/(?=[a-z]))"
-    rf"(?P<value>{numerals.IN_WORDS}|-?[$€£¥₹]?(?:\d++/\d++|{_NUMBER})%?)"
+    r"(?P<rounded>(?:about|approximately|around|roughly|nearly) )?"
+    rf"(?P<value>{numerals.IN_WORDS}|none|nothing|-?[$€£¥₹]?(?:\d++/\d++|{_NUMBER})%?)"
     rf"(?! (?:decimal|significant|d\.?p|s\.?f))(?P<unit>{_UNIT.pattern})"
     r"(?= ?(?:[.,;!?)\n]|$|or\b|if\b|I\b|depending|too\b|instead|as well|because|since|in total|in all))"
 )
@@ -90,6 +95,8 @@ class Answer:
     rival: "Answer | None" = None
     """Another number that the response offers beside it."""
     is_boxed: bool = False
+    is_rounded: bool = False
+    """It follows a word such as "about"."""
 
 
 def final_answer(response: str, parts: int = 1, words: bool = False) -> Answer | None:
@@ -98,7 +105,9 @@ def final_answer(response: str, parts: int = 1, words: bool = False) -> Answer |
     `parts` is how many answers the problem has. `words` says that its answer is a word, such as a name.
     """
     text = thinking.conclusion(response).replace("−", "-").replace("–", "-")
-    boxed, end_of_boxes = boxes(text)
+    spans = latex.box_spans(text)
+    boxed = [text[start:end].strip() for start, end in spans]
+    end_of_boxes = spans[-1][1] if spans else 0
     tail = latex.without_emphasis(text[end_of_boxes:][-TAIL_LENGTH:])
     # Only "the final answer is" overrules a box before it.
     markers = [marker for marker in _MARKER.finditer(tail) if marker["final"] or not boxed]
@@ -120,13 +129,6 @@ def final_answer(response: str, parts: int = 1, words: bool = False) -> Answer |
         return Answer(latex.without_delimiters(tail[found[-2].start() : last.end()]))
     candidates = [with_currency(match[0]) for match in found]
     return _answer(candidates, parts, tail[: last.start()][-100:], tail[last.end() :][:200])
-
-
-def boxes(text: str) -> tuple[list[str], int]:
-    """The contents of the closed, outermost boxes, and where the last one ends."""
-    spans = latex.box_spans(text)
-    contents = [text[start:end].strip() for start, end in spans]
-    return contents, spans[-1][1] if spans else 0
 
 
 def count_parts(answer: str) -> int:
@@ -184,7 +186,7 @@ def _as_answer(rival: re.Match[str] | None) -> Answer | None:
         return None
     value = rival["value"]
     in_digits = str(numerals.value_of_words(value)) if value[0].isalpha() else with_currency(value)
-    return Answer(in_digits, rival["unit"])
+    return Answer(in_digits, rival["unit"], is_rounded=bool(rival.groupdict().get("rounded")))
 
 
 def _after_marker(text: str, marker: re.Match[str], parts: int) -> list[re.Match[str]]:
@@ -232,6 +234,6 @@ def _answer_in_words(text: str, markers: list[re.Match[str]]) -> Answer | None:
         words = _SENTENCE_END.split(text[markers[-1].end() :], maxsplit=1)[0]
     else:
         sentence = _SENTENCE_END.split(text.rstrip().rstrip(".!"))[-1]
-        in_text_commands = latex.text_command_contents(sentence)
+        in_text_commands = latex.TEXT_COMMAND.findall(sentence)
         words = in_text_commands[-1] if in_text_commands else sentence.rpartition(" is ")[2]
     return Answer(words.strip()) if words.strip() else None

@@ -8,7 +8,7 @@ from qarl.rewards.answers import HEDGING, TAIL_LENGTH
 Letters = frozenset[str]
 
 # A capital on its own. "A" and "I" before a word are the article and the pronoun, as in "A river" and "I think".
-_CAPITAL = r"(?<![A-Za-z0-9'’°-])(?![AI] (?!(?:is|or|and|because|since|as)\b)[a-z])[A-J](?![A-Za-z0-9'’]|-\w)"
+_CAPITAL = r"(?<![A-Za-z0-9'’°-])(?![AI] (?!(?:is|or|vs|versus|and|because|since|as)\b)[a-z])[A-J](?![A-Za-z0-9'’]|-\w)"
 _SMALL = r"(?<![\w'’.\\])[a-j](?=\)|\.(?!\w)|\s*$|(?:,| or| and|/) ?\(?[a-j]\b)"
 _OPTION = rf"(?i:options? |choices? )?\(?(?P<letter>{_CAPITAL}|{_SMALL})\)?"
 _FIRST_OPTION = re.compile(_OPTION)
@@ -17,7 +17,7 @@ _LONE_CAPITAL = re.compile(_CAPITAL)
 _OPTION_TEXT = r"(?:[.:]? (?:(?!\b(?:[A-J]|not|neither|than|both|because|since|but|so)\b)(?!\. )[^\n]){1,40}?)"
 _LABEL_AHEAD = r"(?=(?i:option |choice )?\(?[A-J](?:\)|[.:] \S| \(| - ))"
 _NEXT_OPTION = re.compile(
-    rf"(?:(?P<hedge>{HEDGING}| ?[/|] ?| and/or | vs\.? |或者?)|,? and |[,;、] ?| ?[&和] ?| |(?<=\))"
+    rf"(?:(?P<hedge>{HEDGING}| ?[/|] ?|或者?)|,? and |[,;、] ?| ?[&和] ?| |(?<=\))"
     rf"|{_OPTION_TEXT}(?:(?P<hedge_after_text>{HEDGING})|,? and |[,;] ){_LABEL_AHEAD}){_OPTION}"
 )
 _REJECTED_AFTER = re.compile(r" (?:(?:is|are|was|were) (?:both )?(?:not|too|wrong|incorrect|false)|fail|do(?:es)?n)")

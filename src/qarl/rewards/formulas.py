@@ -12,7 +12,8 @@ GRADE_SECONDS = 5.0
 INEQUALITY = re.compile(r"[<>≤≥≠]|\\(?:[lg]e(?:q|qslant)?|[lg]t|neq?)(?![a-z])")
 _E_NOTATION = re.compile(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)")
 _OR = re.compile(r",? ?\\text ?\{ ?or ?\}|,? or |\\(?:cup|lor|vee)\b")
-_AND = re.compile(r",? ?\\text ?\{ ?and ?\}|,? and |\\(?:cap|land|wedge)\b")
+_AND = re.compile(r",? ?\\text ?\{ ?and ?\}|,? and |\\(?:cap|land|wedge)\b|(?<!\\),")
+_SET_BUILDER = re.compile(r"\\\{ ?[a-z][^|:<>]{0,20}?(?:\\mid|[|:])(.+)\\\}")
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,11 @@ def _compare(pair: Comparison) -> bool:
         has_percent = "%" in pair.reference + pair.candidate
         return has_percent or not _far_apart(reference[0], candidate[0])
     reference_set, candidate_set = _solution_set(pair.reference), _solution_set(pair.candidate)
-    if (reference_set is None) == (candidate_set is None):
+    if reference_set is None and candidate_set is None:
         return False
-    # One side is an inequality, and the other may be the same set written with intervals.
+    if reference_set is not None and candidate_set is not None and not _SET_BUILDER.search(pair.reference):
+        return False  # As sets, `y < 3` would equal `x < 3`.
+    # An inequality may be the same set as an interval, or as another inequality.
     return verify(
         reference if reference_set is None else reference_set,
         candidate if candidate_set is None else candidate_set,
@@ -70,6 +73,7 @@ def _solution_set(text: str) -> Any:
 
     if not INEQUALITY.search(text):
         return None
+    text = _SET_BUILDER.sub(r"\1", text)
     alternatives, variables = [], set()
     for alternative in _OR.split(text):
         relations: list[Any] = []
@@ -79,7 +83,10 @@ def _solution_set(text: str) -> Any:
         if not all(map(_is_solved, relations)):
             return None
         variables |= sympy.Tuple(*relations).free_symbols
-        alternatives.append(sympy.Intersection(*(relation.as_set() for relation in relations)))
+        sets = [relation.as_set() for relation in relations]
+        common = sympy.Intersection(*sets)
+        # A comma means "and" in `x > 1, x < 3`, but "or" in `x < 1, x > 3`.
+        alternatives += sets if common.is_empty and "," in alternative else [common]
     return sympy.Union(*alternatives) if len(variables) == 1 else None
 
 

@@ -21,15 +21,16 @@ _EQUALS = re.compile(r"(?<![<>!])=|≈|\\approx")
 _LETTERS = r"[^\W\d_]"
 # Two letters are a product such as xy, unless they spell a common word, or another word follows.
 _COMMON_PAIR = r"[A-Za-z]o|[Oo][a-z]|i[fnst]|[bhmw]e|u[ps]"
-_FIRST_WORD = rf"{_LETTERS}{{3,}}|{_COMMON_PAIR}|(?!ln |pi ){_LETTERS}{{1,2}}(?= {_LETTERS}{{2}})"
+_NAME_WITH_DIGITS = r"(?!sqrt|log|ln|sin|cos|tan)[A-Za-z]+\d[A-Za-z\d]*"  # Such as CO2.
+_FIRST_WORD = rf"{_NAME_WITH_DIGITS}|{_LETTERS}{{3,}}|{_COMMON_PAIR}|(?!ln |pi ){_LETTERS}{{1,2}}(?= {_LETTERS}{{2}})"
 _WORDS = re.compile(rf"(?:{_FIRST_WORD})(?:[ '-]{_LETTERS}+)*")
 _MATH_WORDS = re.compile(r"\b(?:a?(?:sin|cos|tan)h?|sec|csc|cot|log|ln|exp|sqrt|pi|inf|infinity|oo|mod|and|or)\b")
 
 
 def grade_math(response: str, answer: str) -> Verdict:
     """Compare a response's final answer with the reference, which may be a worked solution."""
-    boxed, _ = answers.boxes(answer)
-    answer = boxed[-1] if boxed else answer.rpartition("####")[2]
+    boxed = latex.last_box(answer)
+    answer = answer.rpartition("####")[2] if boxed is None else boxed
     if len(answer) > MAX_ANSWER_LENGTH:
         answer = ""
     reference = read_quantity(Answer(answer.replace("$,$", ", ")))
@@ -42,7 +43,7 @@ def grade_math(response: str, answer: str) -> Verdict:
     label = re.fullmatch(r"\(?[A-J][.):] *(?!.*\b[A-J][.):] )(.+)", latex.without_text_commands(answer).strip())
     if verdict is True or not letters:
         return verdict
-    if len(letters) > 1 and not _is_an_order(response, reference.text):
+    if len(letters) > 1 and not _may_be_a_ranking(reference.text):
         choice = grade_choice(response, answer)
         return verdict if choice is None else choice
     if label:
@@ -51,11 +52,10 @@ def grade_math(response: str, answer: str) -> Verdict:
     return verdict
 
 
-def _is_an_order(response: str, reference: str) -> bool:
-    """Options are listed in alphabetical order. Letters in any other, such as CBAD, may be a ranking."""
-    found = answers.final_answer(response, words=True)
-    texts = (reference, read_quantity(found).text if found and len(found.text) < 30 else "")
-    return any(re.fullmatch("[A-J]{3,}", text) and list(text) != sorted(text) for text in texts)
+def _may_be_a_ranking(reference: str) -> bool:
+    """Right options are a selection in alphabetical order, such as ABD. CBAD and ABCD may be rankings."""
+    is_selection = list(reference) == sorted(reference) and not "ABCDEFGHIJ".startswith(reference)
+    return bool(re.fullmatch("[A-J]{3,}", reference)) and not is_selection
 
 
 def _grade_value(response: str, reference: Quantity) -> Verdict:
@@ -70,6 +70,8 @@ def _grade_value(response: str, reference: Quantity) -> Verdict:
         return False
 
     candidate = read_quantity(found)
+    if f"{candidate.text} {candidate.unit}" == reference.formula:
+        candidate = reference  # The reference ends in a letter that may be a unit, as in "5 M".
     if found.is_boxed and reference.magnitude == 1 and read_quantity(Answer(found.text)).formula == reference.text:
         # In "\boxed{2.2} million tons", the question has asked for millions.
         candidate = replace(candidate, magnitude=Fraction(1))
@@ -80,11 +82,12 @@ def _grade_value(response: str, reference: Quantity) -> Verdict:
         wants_fraction = "/" in reference.text or "frac" in reference.text
         candidate = replace(candidate, text=_result(candidate.text, wants_fraction))
         candidate = with_unit_letter(with_magnitude_letter(candidate))
-    if _offers_another_value(found, candidate):
-        return False
     if units.differ(reference.stated_unit, candidate.stated_unit):
         return False
-    return _compare(reference, candidate)
+    verdict = _compare(reference, candidate)
+    rival = found.rival or (answers.rival_within(found.text) if candidate.number else None)
+    rival_verdict = _is_the_same_value(rival, candidate, found.is_boxed) if rival else True
+    return rival_verdict if verdict is True or rival_verdict is False else verdict
 
 
 def _compare(reference: Quantity, candidate: Quantity) -> Verdict:
@@ -108,17 +111,18 @@ def _compare(reference: Quantity, candidate: Quantity) -> Verdict:
     return Comparison(reference.formula, formula)
 
 
-def _offers_another_value(found: Answer, candidate: Quantity) -> bool:
-    """True of "5 or six". False where the same value is given again, as in "120 minutes, or 2 hours"."""
-    rival = found.rival or (answers.rival_within(found.text) if candidate.number else None)
-    if rival is None:
-        return False
+def _is_the_same_value(rival: Answer, candidate: Quantity, is_boxed: bool) -> Verdict:
+    """False of "5 or six". True where a value is only given again, as in "120 minutes, or 2 hours"."""
     other = read_quantity(rival)
     # A box often leaves its unit out.
-    is_converted = units.differ(candidate.unit, other.unit) or (found.is_boxed and other.unit and not candidate.unit)
-    if is_converted or not candidate.number or not other.number:
-        return False
-    return not numerals.is_restatement(candidate.number, other.number)
+    is_converted = units.differ(candidate.unit, other.unit) or (is_boxed and other.unit and not candidate.unit)
+    if is_converted or not other.number:
+        return True
+    if candidate.number:
+        return numerals.is_restatement(candidate.number, other.number, rival.is_rounded)
+    # After a formula, a decimal is its rounded value, but a whole number must equal it.
+    is_rounded = rival.is_rounded or other.number.has_decimals or other.number.is_percent
+    return is_rounded or Comparison(candidate.formula, other.formula)
 
 
 def _result(text: str, wants_fraction: bool) -> str:

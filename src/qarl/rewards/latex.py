@@ -5,7 +5,7 @@ import re
 _BRACE = re.compile(r"(?P<box>\\(?:boxed|fbox)\s*+\{)|\\[\\{}]|[{}]")
 _BOX_WITHOUT_BRACES = re.compile(r"\\boxed +([^\s${]+)")
 _DELIMITER = re.compile(r"(?<!\\)(?:\$|\\[()\[\]])")
-_TEXT_COMMAND = re.compile(r"\\(?:text|math|mbox)(?:bf|rm|it|normal)?\s*\{([^{}]*)\}")
+TEXT_COMMAND = re.compile(r"\\(?:text|math|mbox)(?:bf|rm|it|normal)?\s*\{([^{}]*)\}")
 _SPACING = re.compile(r"(?<!\\)\\[,;: ]|\\q?quad\b|~|\\displaystyle|\{ ?\}")
 # Between digits, ** is Python's power.
 _EMPHASIS = re.compile(r"(?<!\d)\*\*|\*\*(?!\d)|`|__")
@@ -30,6 +30,11 @@ def box_spans(text: str) -> list[tuple[int, int]]:
     return spans or [box.span(1) for box in _BOX_WITHOUT_BRACES.finditer(text)]
 
 
+def last_box(text: str) -> str | None:
+    spans = box_spans(text)
+    return text[slice(*spans[-1])].strip() if spans else None
+
+
 def without_delimiters(text: str) -> str:
     return _DELIMITER.sub("", text).strip()
 
@@ -45,12 +50,4 @@ def with_plain_spaces(text: str) -> str:
 
 def without_text_commands(text: str) -> str:
     """`\\text{Evelyn}` becomes `Evelyn`."""
-    return _TEXT_COMMAND.sub(r"\1", text)
-
-
-def text_command_contents(text: str) -> list[str]:
-    return _TEXT_COMMAND.findall(text)
-
-
-def is_text_command(text: str) -> bool:
-    return bool(_TEXT_COMMAND.fullmatch(text))
+    return TEXT_COMMAND.sub(r"\1", text)

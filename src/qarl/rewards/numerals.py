@@ -114,16 +114,14 @@ def are_equal(reference: Number, candidate: Number) -> bool:
     return False
 
 
-def is_restatement(first: Number, second: Number) -> bool:
-    """Whether the second is the first in another form, perhaps rounded, as in "1/3, or 0.33"."""
-    if are_equal(first, second):
+def is_restatement(first: Number, second: Number, is_rounded: bool) -> bool:
+    """Whether the second is the first in another form, as in "1/3, or 0.33" and "498, or about 500"."""
+    if are_equal(first, second) or (is_rounded and round(first.value) == second.value):
         return True
-    is_same_form = (first.has_decimals, first.is_percent) == (second.has_decimals, second.is_percent)
     has_fraction = any(each.value.denominator > 1 and not each.has_decimals for each in (first, second))
-    is_rounded_share = first.is_percent != second.is_percent
-    if is_same_form or not (has_fraction or is_rounded_share):
-        return False
-    return any(abs(a - b) <= abs(a) / 20 for a, b in _readings(first, second))
+    is_rounded |= has_fraction and first.has_decimals != second.has_decimals
+    is_rounded |= first.is_percent != second.is_percent
+    return is_rounded and any(abs(a - b) <= abs(a) / 20 for a, b in _readings(first, second))
 
 
 def _readings(a: Number, b: Number) -> list[tuple[Fraction, Fraction]]:

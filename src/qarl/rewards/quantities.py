@@ -13,7 +13,7 @@ _AS_LATEX = {"−": "-", "{,}": ",", "π": r"\pi ", "≤": r"\le ", "≥": r"\ge
 
 # The ways in which a unit ends an answer.
 _POWER = r"(?:\^\{?-?\d\}?|[²³])?"
-_IN_TEXT_COMMANDS = rf"(?: ?/? ?\\(?:text|mathrm|mbox) ?\{{(?! ?[ie] ?\}})[^{{}}\d]*\}}{_POWER}){{1,4}}"
+_IN_TEXT_COMMANDS = rf"(?: ?/? ?\\(?:text|mathrm|mbox) ?\{{(?! ?[ie] ?\}})(?:[^{{}}\d]|(?<=\^)\d)*\}}{_POWER}){{1,4}}"
 _IN_BRACKETS = rf" \((?:[A-Za-z][A-Za-z /]+|[mgs]){_POWER}\)"
 _DEGREES = r" ?(?:\^ ?\{?\\circ\}?|°) ?[CF]?"
 _MARKED_UNIT = re.compile(rf"(?<=[\w}})])(?:{_IN_TEXT_COMMANDS}|{_IN_BRACKETS}|{_DEGREES})$")
@@ -56,7 +56,7 @@ def read_quantity(answer: Answer) -> Quantity:
         text = text.replace(symbol, command)
     text = re.sub(r"√(\d+)", r"\\sqrt{\1}", text)
     text = " ".join(text.split()).rstrip(". ")
-    if latex.is_text_command(text):
+    if latex.TEXT_COMMAND.fullmatch(text):
         text = latex.without_text_commands(text).strip().rstrip(".")
 
     unit = answer.unit
@@ -80,9 +80,15 @@ def with_unit_letter(quantity: Quantity) -> Quantity:
 
 
 def with_magnitude_letter(quantity: Quantity) -> Quantity:
-    """Read `5k` as 5,000. After a currency sign, `m` is millions too."""
-    suffix = "[kKMBm]" if _CURRENCY.match(quantity.unit) else "[kKMB]"
-    if not re.fullmatch(rf"[\d.,]+{suffix}", quantity.text):
+    """Read `5k` and `5 M` as 5,000 and 5,000,000. After a currency sign, `m` is millions too.
+
+    `300 K` is a temperature, and `0.5 M` a concentration.
+    """
+    text, unit = quantity.text, quantity.unit
+    if letter := re.fullmatch(r"(\W*)([kMB])", unit):
+        text, unit = f"{text} {letter[2]}", letter[1]
+    suffix = " ?[kKMBm]" if _CURRENCY.match(unit) else "[kKMB]"
+    if not re.fullmatch(rf"[\d.,]+{suffix}|[1-9][\d.,]* [kMB]", text):
         return quantity
-    magnitude = Fraction(_MAGNITUDE_LETTERS[quantity.text[-1].upper()])
-    return replace(quantity, text=quantity.text[:-1], magnitude=magnitude)
+    magnitude = Fraction(_MAGNITUDE_LETTERS[text[-1].upper()])
+    return Quantity(text[:-1].strip(), magnitude, unit)

@@ -15,6 +15,8 @@ FUNCTION_WORDS = (
 
 # Spellings that pint lacks, or reads as something else: to it, `pm` is a picometre.
 _RESPELLINGS = {
+    r"in the morning": "a.m.",
+    r"in the (?:afternoon|evening)": "p.m.",
     r"\b([ap])\.? ?m\b\.?": r"\1.m",
     r"\\circ|°|\bdeg(?:rees?)?\b": " degree ",
     r"degree\W*(?:c|celsius|centigrade)\b|℃": " celsius ",
@@ -40,11 +42,15 @@ _CURRENCIES = {"dollar", "euro", "yen", "rupee", "cent"}
 _TEMPERATURES = {"celsius", "fahrenheit", "kelvin"}
 _OWN_MEASURES = _CURRENCIES | _TEMPERATURES | {"a.m", "p.m", "ad", "bc"}
 _POWERS = {"square": 2, "cubic": 3}
+_PER_PERIOD = re.compile(r"\b(?:per|an?|each|every) (?:day|week|month|year)\b")
 _TOKEN = re.compile(r"([ap]\.m|[^\W\d_]+) ?(?:\^\{?(-?\d))?", re.IGNORECASE)
 
 
 def differ(first: str, second: str) -> bool:
     """Whether both texts state a unit, and not the same one."""
+    if not (_PER_PERIOD.search(first) and _PER_PERIOD.search(second)) and "/" not in first + second:
+        # "3 hours a day" answers "3 hours".
+        first, second = _PER_PERIOD.sub("", first), _PER_PERIOD.sub("", second)
     if not first.strip() or not second.strip() or first == second:
         return False
     first_measures, first_nouns = _read(first)
