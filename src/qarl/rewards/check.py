@@ -44,8 +44,6 @@ class Trial:
 
 @dataclass(frozen=True)
 class RewardCheck:
-    rows: int
-    """The size of the sample."""
     trials: list[Trial]
     warnings: list[str]
 
@@ -53,7 +51,7 @@ class RewardCheck:
 def check_reward(rewarder: Rewarder, problems: Sequence[Problem], graders_only: bool = False) -> RewardCheck:
     """Run the reward on a fixed sample of the problems. With `graders_only`, no user's function is called."""
     if not problems or (graders_only and not rewarder.graders):
-        return RewardCheck(0, [], [])
+        return RewardCheck([], [])
     rewarder.check(problems)
     sample = random.Random(0).sample(problems, min(SAMPLE_SIZE, len(problems)))
     runner = _TrialRunner(rewarder, sample, graders_only)
@@ -61,7 +59,8 @@ def check_reward(rewarder: Rewarder, problems: Sequence[Problem], graders_only: 
     rewards: dict[str, list[float]] = {}
     references = [problem.answer for problem in sample]
     if any(references):
-        by_form = {form: runner.rewards(_written_as(form, references)) for form in runner.forms}
+        forms = _FORMS[:1] if graders_only else _FORMS
+        by_form = {form: runner.rewards(_written_as(form, references)) for form in forms}
         best_form = max(by_form, key=lambda form: sum(_numbers(by_form[form])))
         rewards[REFERENCE] = by_form[best_form]
         rewards[OTHER_REFERENCE] = runner.rewards(_written_as(best_form, _other_references(references)))
@@ -73,7 +72,7 @@ def check_reward(rewarder: Rewarder, problems: Sequence[Problem], graders_only: 
     if not warnings and not any(trial.rows for trial in trials):
         warnings.append("the reward gave NaN or None to everything, so there would be nothing to learn from.")
     warnings += filter(None, map(_warning, trials))
-    return RewardCheck(len(sample), trials, warnings)
+    return RewardCheck(trials, warnings)
 
 
 class _TrialRunner:
@@ -82,7 +81,6 @@ class _TrialRunner:
         self._sample = sample
         self._graders_only = graders_only
         self._hangs = False
-        self.forms = _FORMS[:1] if graders_only else _FORMS
         self.failures: dict[str, str] = {}
         """For each of the user's rewards that failed, the first reason."""
 

@@ -12,14 +12,12 @@ from typing import Any, Self
 
 from qarl.errors import QarlError
 from qarl.records import Problem, Rollout
-from qarl.rewards.formulas import GRADE_SECONDS
 from qarl.rewards.outcomes import MAX_REWARD, Batch, Failure, Outcome, Response, Score
-from qarl.rewards.scorers import ChoiceScorer, MathScorer, PendingOutcome, Scorer
-from qarl.rewards.settings import RewardSettings
-from qarl.rewards.user_rewards import Convention, column_names
+from qarl.rewards.scorers import GraderScorer, PendingOutcome, Scorer
+from qarl.rewards.settings import GRADERS, RewardSettings
+from qarl.rewards.user_rewards import column_names
 from qarl.rewards.user_scorer import UserScorer
 from qarl.rewards.watch import RewardWatch
-from qarl.rewards.workers import default_size
 from qarl.user_code import UserFunction, function_name
 
 logger = logging.getLogger(__name__)
@@ -81,12 +79,15 @@ class Rewarder:
         self._scorers: dict[str, Scorer] = {}
         try:
             for name, reward in zip(names, settings.reward, strict=True):
-                self._scorers[name] = self._make_scorer(reward)
+                if reward in GRADERS:
+                    self._scorers[name] = GraderScorer(str(reward), settings)
+                else:
+                    self._scorers[name] = UserScorer(reward, settings, lambda: self.interrupted())
         except BaseException:
             self.close()
             raise
         self._user_scorers = {name: each for name, each in self._scorers.items() if isinstance(each, UserScorer)}
-        self._watch = RewardWatch({name: self._advice(scorer) for name, scorer in self._user_scorers.items()})
+        self._watch = RewardWatch({name: each.advice_if_constant for name, each in self._user_scorers.items()})
         for name in settings.reward_kwargs:
             if not any(scorer.signature.accepts(name) for scorer in self._user_scorers.values()):
                 logger.warning("--reward-kwargs gives `%s`, but no reward has an argument of that name.", name)
@@ -168,21 +169,6 @@ class Rewarder:
             elif isinstance(outcomes[index], Failure):
                 return math.nan
         return sum(terms) if terms else math.nan
-
-    def _make_scorer(self, reward: UserFunction) -> Scorer:
-        settings = self._settings
-        if reward == "math":
-            return MathScorer(settings.reward_workers or default_size(), settings.reward_timeout or GRADE_SECONDS)
-        if reward == "choice":
-            return ChoiceScorer()
-        return UserScorer(reward, settings, lambda: self.interrupted())
-
-    def _advice(self, scorer: UserScorer) -> str:
-        """What to try when this reward gives one value to everything."""
-        advice = "`qarl data DATA --reward REWARD` shows what it pays for."
-        if scorer.signature.convention is Convention.TRL or self._settings.reward_sees_prompt:
-            return advice
-        return f"Older verl put the prompt in solution_str: if it expects that, give --reward-sees-prompt. {advice}"
 
     def _trainer_state(self, step: int) -> dict[str, Any]:
         return {

@@ -1,4 +1,4 @@
-"""A scorer applies one reward to many responses, in the background. These are the built-in graders' scorers."""
+"""A scorer applies one reward to many responses, in the background. The built-in graders' is here."""
 
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -7,36 +7,56 @@ from qarl.errors import QarlError
 from qarl.records import Problem
 from qarl.rewards import thinking
 from qarl.rewards.choices import grade_choice, reference_letters
-from qarl.rewards.formulas import Comparison, load_comparer
+from qarl.rewards.formulas import GRADE_SECONDS, Comparison, load_comparer
 from qarl.rewards.graders import grade_math
 from qarl.rewards.outcomes import Batch, Failure, Outcome, Response, Score
-from qarl.rewards.workers import Workers
+from qarl.rewards.settings import RewardSettings
+from qarl.rewards.workers import Workers, default_size
 
 PendingOutcome = Outcome | Future[Outcome]
 
 
 class Scorer:
+    """Makes its calls in worker processes, with a thread to wait for each."""
+
     builtin = True
     wants_whole_batch = False
+    _workers: Workers
+    _threads: ThreadPoolExecutor
 
     def check(self, problems: Sequence[Problem]) -> None:
         """Refuse problems that this reward cannot be applied to."""
-        if any(problem.answer is None for problem in problems):
-            raise QarlError("the built-in graders need a reference answer. Name its column with --answer-column.")
+        raise NotImplementedError
 
     def submit(self, batch: Batch) -> list[PendingOutcome]:
         """Start scoring, and return at once with an item for each response."""
         raise NotImplementedError
 
     def close(self) -> None:
-        """End its workers, if it has any."""
+        """Drop the calls that have not started, and end those that have by ending their workers."""
+        self._threads.shutdown(wait=False, cancel_futures=True)
+        self._workers.close()
+        self._threads.shutdown()
 
 
-class ChoiceScorer(Scorer):
+class GraderScorer(Scorer):
+    """`math` or `choice`. Numbers, words and letters are compared at once, and formulas in workers."""
+
+    def __init__(self, name: str, settings: RewardSettings) -> None:
+        num_workers = settings.reward_workers or default_size()
+        self._grade = grade_math if name == "math" else grade_choice
+        self._timeout = settings.reward_timeout or GRADE_SECONDS
+        self._workers = Workers(load_comparer, num_workers)
+        self._threads = ThreadPoolExecutor(num_workers, "qarl-reward")
+        if name == "math":
+            # A worker takes seconds to import sympy, so start one while the model loads.
+            self._threads.submit(self._compare, Comparison("1", "1"))
+
     def check(self, problems: Sequence[Problem]) -> None:
-        super().check(problems)
         for problem in problems:
-            if not reference_letters(problem.answer or ""):
+            if problem.answer is None:
+                raise QarlError("the built-in graders need a reference answer. Name its column with --answer-column.")
+            if self._grade is grade_choice and not reference_letters(problem.answer):
                 raise QarlError(
                     f"the choice grader needs answers that are letters from A to J, and one is {problem.answer!r:.60}. "
                     "Name a column of letters with --answer-column, or use another --reward."
@@ -44,27 +64,9 @@ class ChoiceScorer(Scorer):
 
     def submit(self, batch: Batch) -> list[PendingOutcome]:
         outcomes: list[PendingOutcome] = []
-        for response in batch.responses:
-            verdict = grade_choice(_text_to_grade(response), response.problem.answer or "")
-            outcomes.append(_as_score(verdict))
-        return outcomes
-
-
-class MathScorer(Scorer):
-    """Compares numbers and words at once, and formulas in worker processes."""
-
-    def __init__(self, num_workers: int, timeout: float) -> None:
-        self._timeout = timeout
-        self._workers = Workers(load_comparer, num_workers)
-        self._threads = ThreadPoolExecutor(num_workers, "qarl-reward")
-        # A worker takes seconds to import sympy, so start one while the model loads.
-        self._threads.submit(self._compare, Comparison("1", "1"))
-
-    def submit(self, batch: Batch) -> list[PendingOutcome]:
-        outcomes: list[PendingOutcome] = []
         started: dict[Comparison, Future[Outcome]] = {}
         for response in batch.responses:
-            verdict = grade_math(_text_to_grade(response), response.problem.answer or "")
+            verdict = self._grade(_text_to_grade(response), response.problem.answer or "")
             if not isinstance(verdict, Comparison):
                 outcomes.append(_as_score(verdict))
                 continue
@@ -73,19 +75,9 @@ class MathScorer(Scorer):
             outcomes.append(started[verdict])
         return outcomes
 
-    def close(self) -> None:
-        close_pool(self._threads, self._workers)
-
     def _compare(self, comparison: Comparison) -> Outcome:
         verdict = self._workers.call(comparison, seconds=self._timeout)
         return verdict if isinstance(verdict, Failure) else _as_score(verdict)
-
-
-def close_pool(threads: ThreadPoolExecutor, workers: Workers) -> None:
-    """Drop the calls that have not started, and end those that have by ending their workers."""
-    threads.shutdown(wait=False, cancel_futures=True)
-    workers.close()
-    threads.shutdown()
 
 
 def _text_to_grade(response: Response) -> str:

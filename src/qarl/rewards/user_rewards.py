@@ -119,9 +119,7 @@ class UserReward:
 def trl_row(problem: Problem) -> dict[str, Any]:
     """The row as read. The reference stands in for a missing `answer` or `solution`, which many rewards ask for."""
     row = {} if problem.answer is None else {"answer": problem.answer, "solution": problem.answer}
-    for name, value in problem.columns.items():
-        row[str(name)] = value
-    return row
+    return row | dict(problem.columns)
 
 
 def column_names(problems: Iterable[Problem]) -> list[str]:

@@ -16,7 +16,7 @@ import cloudpickle
 from qarl.errors import QarlError
 from qarl.records import Problem
 from qarl.rewards.outcomes import Batch, Failure, Outcome, Response, Score
-from qarl.rewards.scorers import PendingOutcome, Scorer, close_pool
+from qarl.rewards.scorers import PendingOutcome, Scorer
 from qarl.rewards.settings import RewardSettings
 from qarl.rewards.user_rewards import Convention, Signature, UserReward, column_names
 from qarl.rewards.workers import Workers, default_size
@@ -41,6 +41,7 @@ class UserScorer(Scorer):
         self._name = function_name(reward)
         self._timeout = settings.reward_timeout or DEFAULT_TIMEOUT
         self._interrupted = interrupted
+        self._sees_prompt = settings.reward_sees_prompt
         num_workers = settings.reward_workers or default_size()
         self._workers = _make_workers(reward, settings, num_workers)
         self.signature = self._load()
@@ -83,8 +84,13 @@ class UserScorer(Scorer):
         self._given_up = None
         self._timeouts_in_a_row = 0
 
-    def close(self) -> None:
-        close_pool(self._threads, self._workers)
+    @property
+    def advice_if_constant(self) -> str:
+        """What to try when this reward gives one value to everything."""
+        advice = "`qarl data DATA --reward REWARD` shows what it pays for."
+        if self.signature.convention is Convention.TRL or self._sees_prompt:
+            return advice
+        return f"Older verl put the prompt in solution_str: if it expects that, give --reward-sees-prompt. {advice}"
 
     def _load(self) -> Signature:
         signature = self._workers.call(seconds=60)

@@ -22,7 +22,7 @@ class RewardWatch:
     def __init__(self, advice: Mapping[str, str]) -> None:
         self._advice = advice
         """For each of the user's rewards, by name: the likely reason why it would give one value to everything."""
-        self._warned: set[tuple[str, str]] = set()
+        self._have_failed: set[str] = set()
         self._first_values: dict[str, list[float]] = {name: [] for name in advice}
         self._unscored_batches = 0
         self._unscored_limit = _UNSCORED_BATCHES_AT_START
@@ -44,11 +44,10 @@ class RewardWatch:
         reason = failures[0].reason.rstrip()
         if len(failures) == len(outcomes):
             raise StepFailed(f"the reward {name} failed on every response:\n{reason}")
-        self._warn_once(
-            (name, "failures"),
-            f"the reward {name} failed on {len(failures)} of {len(outcomes)} responses, which are left out. "
-            f"reward/failures counts them.\n{reason}",
-        )
+        if name not in self._have_failed:
+            self._have_failed.add(name)
+            problem = f"failed on {len(failures)} of {len(outcomes)} responses, which are left out"
+            logger.warning("the reward %s %s. reward/failures counts them.\n%s", name, problem, reason)
 
     def _watch_values(self, name: str, outcomes: Sequence[Outcome]) -> None:
         """Judge a reward once, by its first batches."""
@@ -64,7 +63,7 @@ class RewardWatch:
             problem = f"{values[0]:g} to all {len(values)} responses so far. {self._advice[name]}"
         else:
             return
-        self._warn_once((name, "values"), f"the reward {name} has given {problem}")
+        logger.warning("the reward %s has given %s", name, problem)
 
     def _watch_total(self, total: Sequence[float]) -> None:
         if not all(math.isnan(value) for value in total):
@@ -78,8 +77,3 @@ class RewardWatch:
                 f"{self._unscored_batches} batches in a row, so there is nothing to learn from. "
                 "Those values mean that a reward does not apply. Return 0 for a wrong response."
             )
-
-    def _warn_once(self, topic: tuple[str, str], message: str) -> None:
-        if topic not in self._warned:
-            self._warned.add(topic)
-            logger.warning("%s", message)
