@@ -8,7 +8,7 @@ from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 import qarl
-from qarl.data.prompts import PromptSettings, encode_problems, encode_prompt, new_encodings, uses_date
+from qarl.data.prompts import PromptSettings, encode_problems, encode_prompt, new_encodings
 from qarl.errors import QarlError
 from qarl.records import Problem
 
@@ -165,8 +165,7 @@ def test_a_template_writes_the_date_that_it_is_given():
     assert tokenizer.decode(ids).startswith(f"04 Mar 2020/2019/{START}user")
     assert encode_problems([Problem("a", "1")], tokenizer, settings, now=now)[0][1] == ids
     assert encode_prompt("a", tokenizer, settings) != ids
-    assert uses_date(tokenizer, settings)
-    assert not uses_date(tokenizer_with(CHATML), settings) and not uses_date(tokenizer_with(None), settings)
+    assert changes(["a"], tokenizer_with(CHATML)) == changes(["a"], tokenizer_with(None)) == []
     [change] = changes(["a"], tokenizer)
     assert "writes the date" in change
     assert changes(["a"], tokenizer, PromptSettings(chat_template_args={"date": "fixed"})) == []

@@ -3,6 +3,7 @@
 import logging
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from qarl.data.loading import load_training
@@ -174,3 +175,49 @@ def test_a_run_that_was_started_on_puzzles_can_resume_with_a_warning(caplog):
 )
 def test_a_struct_that_holds_a_real_answer_is_no_puzzle(struct):
     assert read({"question": "Which is larger, 3 or 9?", "answer": struct})[0][1] == "9"
+
+
+def test_a_table_without_a_header_may_hold_options_and_a_letter(tmp_path):
+    path = tmp_path / "quiz.csv"
+    path.write_text('"Add 2 and 2, please.",3,4,5,B\nWhich is a gas?,iron,None,neon,C\n')
+    problems = [(problem.prompt, problem.answer) for problem in load_training(DataSettings(data=path))]
+    assert problems == [
+        ("Add 2 and 2, please.\nA. 3\nB. 4\nC. 5", "B"),
+        ("Which is a gas?\nA. iron\nB. None\nC. neon", "C"),
+    ]
+
+
+def test_options_in_a_struct_of_arrays_are_read_as_pandas_saves_them():
+    cell = str({"text": np.array(["ice", "it's [hot]"], dtype=object), "label": np.array([1, 2])})
+    assert read({"question": "Q?", "choices": cell, "answerKey": "2"}) == [("Q?\nA. ice\nB. it's [hot]", "B")]
+
+
+@pytest.mark.parametrize(
+    ("columns", "wrong"),
+    [
+        ({"Correct Answers": "No; Never", "Incorrect Answers": "Yes; Often"}, ["Often", "Yes"]),
+        ({"correct_answers": ["No", "Never"], "incorrect_answers": ["Yes", "Often"]}, ["Often", "Yes"]),
+        ({"Best Incorrect Answer": "Yes", "Correct Answers": "No; Never", "Incorrect Answers": "Yes; Often"}, ["Yes"]),
+    ],
+)
+def test_of_many_right_wordings_the_best_is_the_option(columns, wrong):
+    [(prompt, answer)] = read({"Question": "Q?", "Best Answer": "No"} | columns)
+    options = dict(line.split(". ") for line in prompt.split("\n")[1:])
+    assert options.pop(answer) == "No"
+    assert sorted(options.values()) == wrong
+
+
+def test_alternative_answers_are_not_joined_without_a_word(caplog):
+    spans = {"text": ["1990", "in 1990"], "answer_start": [3, 0]}
+    for cell in (spans, str(spans)):
+        problems = load({"question": "When?", "answers": cell})
+        assert problems.problems[0].answer == "1990" and problems.new_readings
+    load({"question": "Roots?", "answer": [r"\sqrt{2}", "3"]})
+    assert not caplog.text
+    load({"question": "Who?", "answer": ["Ann Lee", "Lee"]})
+    assert "must give all of: Ann Lee, Lee" in caplog.text
+
+
+def test_a_sentence_to_complete_is_a_prompt():
+    row = {"ctx_a": "He sits.", "ctx": "He sits. He", "endings": ["flies.", "eats."], "label": 0}
+    assert read(row) == [("He sits. He\nA. flies.\nB. eats.", "A")]

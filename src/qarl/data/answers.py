@@ -7,7 +7,7 @@ from typing import Any
 from qarl.data.column_names import OPTIONS, key
 from qarl.data.new_readings import note_new_reading
 from qarl.data.references import answer_field, is_prose, marked_answer, read_reference
-from qarl.data.rows import as_text, is_empty, unpack, unpack_array
+from qarl.data.rows import as_text, is_empty, unpack
 from qarl.data.sheet_cells import SheetDate, SpoiledCell
 from qarl.data.table import Table
 from qarl.errors import QarlError
@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 _OWN_REWARD = "a reward of its own, as --reward FILE.py:FUNCTION, which gets the whole struct"
 _SHOWN_SPOILED = 5
+_SPOILED_REMEDY = "Mend the cell, format the column as text and save again."
 _PUZZLE_SHARE = 0.9
 """A set is one of puzzles when this share of its rows are.
 
@@ -28,18 +29,18 @@ def unpack_lists(cells: list[Any]) -> list[Any]:
 
     The interval `[1, 2]` stays text.
     """
-    values = [unpack_array(cell) if _is_bracketed(cell) else cell for cell in cells]
+    values = list(map(unpack, cells))
     # No interval has one end, so such a list shows that the whole column held lists.
     filled = [value for value in values if not is_empty(value)]
     is_list_column = all(isinstance(value, list) for value in filled) and 1 in map(len, filled)
     mended = []
     for cell, value in zip(cells, values, strict=True):
-        is_spelled_list = isinstance(cell, str) and isinstance(value, list)
-        if is_spelled_list and (is_list_column or any(isinstance(item, str) for item in value)):
+        items = value.get("text") if isinstance(value, dict) else value  # SQuAD's list is in a struct.
+        is_list = isinstance(items, list) and (is_list_column or str in map(type, items))
+        if is_list and isinstance(cell, str):
             note_new_reading("An answer that spells out a list is now read as that list, without its brackets.")
-            mended.append(value)
-        else:
-            mended.append(cell)
+            cell = value
+        mended.append(cell)
     return mended
 
 
@@ -56,10 +57,7 @@ def final_answers(table: Table, cells: list[Any]) -> list[str]:
             answer = ""
         answers.append(answer)
     for message in spoiled[:_SHOWN_SPOILED]:
-        log.warning(
-            "%s, so the row has no answer. Mend the cell, format the column as text and save again.",
-            message,
-        )
+        log.warning("%s, so the row has no answer. %s", message, _SPOILED_REMEDY)
     return answers
 
 
@@ -76,6 +74,19 @@ def refuse_unusable(table: Table, cells: list[Any]) -> None:
                 f"{row.place}: the answer has several fields ({', '.join(cell):.200}). "
                 f"Name one with --answer-column COLUMN.FIELD, or give the set {_OWN_REWARD}."
             )
+
+
+def warn_of_alternatives(table: Table, cells: list[Any], answers: list[str]) -> None:
+    """A list of numbers is one answer in parts, but a list of names is often several ways to give one."""
+    for row, cell, answer in zip(table.rows, cells, answers, strict=True):
+        if isinstance(cell, list) and len(cell) > 1 and re.search(r"(?<![\\\w])[^\W\d]{3}.*, ", answer[:200]):
+            log.warning(
+                "%s: the answer is a list, so a response must give all of: %.80s. "
+                "If any one of them is right, the set needs a reward of its own.",
+                row.place,
+                answer,
+            )
+            return
 
 
 def without_unmarked_solutions(table: Table, cells: list[Any], answers: list[str]) -> list[str]:
@@ -135,7 +146,3 @@ def _is_puzzle(struct: Any, question: str) -> bool:
 
 def _words(text: str) -> list[str]:
     return re.findall(r"\w+", text)
-
-
-def _is_bracketed(cell: Any) -> bool:
-    return isinstance(cell, str) and cell.lstrip().startswith("[")

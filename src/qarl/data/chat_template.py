@@ -33,16 +33,6 @@ def looks_templated(text: str) -> bool:
     return bool(_KNOWN_START.match(text) and _KNOWN_ASSISTANT.search(text))
 
 
-def template_source(tokenizer: Any, variables: dict[str, Any]) -> str | None:
-    """The Jinja text of the template that these variables choose. None for a model that has no template."""
-    if not tokenizer.chat_template:
-        return None
-    try:
-        return tokenizer.get_chat_template(variables.get("chat_template"), variables.get("tools"))
-    except ValueError as error:
-        raise _refusal(error) from None
-
-
 class ChatTemplate:
     """For a model without a template, messages are plain text with a blank line between them."""
 
@@ -50,7 +40,13 @@ class ChatTemplate:
         """A template that writes the date writes `now`, or by default today's."""
         self._tokenizer = tokenizer
         self._variables = variables
-        self.source = template_source(tokenizer, variables)
+        self.source: str | None = None
+        """The Jinja text of the template that the variables choose."""
+        if tokenizer.chat_template:
+            try:
+                self.source = tokenizer.get_chat_template(variables.get("chat_template"), variables.get("tools"))
+            except ValueError as error:
+                raise _refusal(error) from None
         if self.source and now:
             # transformers lets no function into a template, so each call is replaced by its result.
             self.source = _DATE_CALL.sub(lambda call: json.dumps(now.strftime(call["format"])), self.source)

@@ -10,7 +10,8 @@ from functools import lru_cache
 MESSAGES = ("messages", "conversation", "conversations", "chat")
 QUESTIONS = ("question", "problem", "query", "instruction", "input", "question_stem")
 VAGUE_PROMPTS = ("text", "task", "exercise", "q")
-PROMPT_RANKING = (("prompt",), ("question.stem",), QUESTIONS, MESSAGES, VAGUE_PROMPTS, ("qa.question",))
+RARE_PROMPTS = ("qa.question", "ctx", "quiz")
+PROMPT_RANKING = (("prompt",), ("question.stem",), QUESTIONS, MESSAGES, VAGUE_PROMPTS, RARE_PROMPTS)
 
 # What a question is about, in the order in which it goes before the question.
 # FinQA has `pre_text` and `post_text`.

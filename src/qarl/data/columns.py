@@ -1,11 +1,12 @@
 """Infer which columns hold the prompt and the answer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from qarl.data import column_names as names
-from qarl.data.column_names import core, key, numbered_name
+from qarl.data.column_names import core, key
 from qarl.data.new_readings import note_new_reading
+from qarl.data.options import is_bare_multiple_choice
 from qarl.data.references import read_reference
 from qarl.data.rows import as_text, is_empty
 from qarl.data.table import Table
@@ -14,9 +15,9 @@ from qarl.errors import QarlError
 
 def infer_prompt(table: Table) -> list[str]:
     """The columns that make up the whole problem, in reading order."""
-    if _is_bare_pairs(table):
-        return [table.columns[-2]]
-    candidates = _best_called(table, names.PROMPT_RANKING)
+    if question := _bare_question(table):
+        return [question]
+    candidates = _best_called(table, names.PROMPT_RANKING, taken=())
     if not candidates:
         raise table.lacks("prompt column", "Name one with --prompt-column ('column 1' if there is no header).")
     if list(map(core, candidates)) == ["instruction", "input"]:
@@ -46,37 +47,36 @@ def infer_answer(table: Table, prompt_columns: Sequence[str], has_options: bool)
         ranking.append(("qa.answer",))
     elif question != "text":  # Beside `text`, a `label` is usually a class number.
         ranking.append(("label",))
+    if table.called(["incorrect_answer"]):
+        ranking.insert(0, ("best_answer",))  # TruthfulQA's `correct_answers` are many wordings of this one.
     taken = set(map(key, prompt_columns))
-    for usual_names in ranking:
-        candidates = [name for name in table.called(usual_names) if key(name) not in taken]
-        if candidates:
-            return _choose(table, candidates, read_reference, "answer")
-    if _is_bare_pairs(table) and key(table.columns[-1]) not in taken:
+    if candidates := _best_called(table, ranking, taken):
+        return _choose(table, candidates, read_reference, "answer")
+    if _bare_question(table) and key(table.columns[-1]) not in taken:
         return table.columns[-1]
     return None
 
 
-def _best_called(table: Table, ranking: Sequence[Sequence[str]]) -> list[str]:
+def _best_called(table: Table, ranking: Sequence[Sequence[str]], taken: Collection[str]) -> list[str]:
     for usual_names in ranking:
-        if found := table.called(usual_names):
+        if found := [name for name in table.called(usual_names) if key(name) not in taken]:
             return found
     return []
 
 
-def _is_bare_pairs(table: Table) -> bool:
-    """Whether a table without a header is a question and its answer, perhaps after an id."""
-    width = len(table.columns)
-    if width not in (2, 3) or table.columns != list(map(numbered_name, range(width))):
-        return False
-    *ids, questions, _ = table.columns
+def _bare_question(table: Table) -> str | None:
+    """The question of a table that has no header and ends in the answer. An id may come first, or options between."""
+    if is_bare_multiple_choice(table):
+        return table.columns[0]
+    if table.has_header or len(table.columns) not in (2, 3):
+        return None
+    *ids, question, answer = table.columns
     if ids:
-        return _has_words(table, questions) and not _has_words(table, ids[0])
-    # Of two columns, the first may still be an id or the answer.
-    return _has_words(table, questions) or not _has_words(table, table.columns[-1])
-
-
-def _has_words(table: Table, name: str) -> bool:
-    return any(" " in as_text(cell) for cell in table.column(name))
+        is_question = table.has_words(question) and not table.has_words(ids[0])
+    else:
+        # Of two columns, the first may still be an id or the answer.
+        is_question = table.has_words(question) or not table.has_words(answer)
+    return question if is_question else None
 
 
 def _contexts(table: Table, question: str) -> list[str]:

@@ -3,97 +3,71 @@
 import logging
 import re
 from collections.abc import Callable
+from functools import partial
 from string import ascii_uppercase as LETTERS
-from typing import Any, NamedTuple
+from typing import Any
 
 from qarl.data.new_readings import note_new_reading
 from qarl.data.options import LABELLED, Options
 from qarl.data.references import read_reference
 from qarl.data.table import Table
 from qarl.errors import QarlError
+from qarl.rewards.choices import reference_letters
 
 log = logging.getLogger(__name__)
 
-_SEVERAL_LABELS = re.compile(r"\([A-Za-z]\)(?:(?:[ ,;&]|and)*\([A-Za-z]\))+")
+_LABEL = "a label"
+_TEXT = "an option's text"
+_FROM_ZERO = "a position from 0"
+_FROM_ONE = "a position from 1"
 _SEVERAL_RIGHT = "An answer that names several options is now their letters, such as AD."
 
 Locate = Callable[[Options, str], int | None]
 """Gives the position of the option that an answer names, if it names one."""
 
 
-class Reading(NamedTuple):
-    """One way to understand a column of answers, tried on every row."""
-
-    locate: Locate
-    letters: list[str | None]
-    """None where the answer names no option."""
-
-    @property
-    def num_misses(self) -> int:
-        return self.letters.count(None)
-
-
-def as_letters(
-    table: Table,
-    options: list[Options | None],
-    cells: list[Any],
-    answers: list[str],
-) -> list[str]:
-    """One reading must fit every row, since a 1 may be a position or a text.
-
-    Rows without options keep their answer.
-    """
+def as_letters(table: Table, options: list[Options | None], cells: list[Any], answers: list[str]) -> list[str]:
+    """One reading must fit every row, since a 1 may be a position or a text. Rows without options keep their answer."""
     if not any(options):
         return answers
-    readings = _readings(options, cells, answers, several=False)
-    if all(reading.num_misses for reading in readings):
-        readings = _readings(options, cells, answers, several=True)
-        if not all(reading.num_misses for reading in readings):
-            note_new_reading(_SEVERAL_RIGHT)
-    best = min(readings, key=lambda reading: reading.num_misses)
-    if best.num_misses:
-        index = best.letters.index(None)
+    for several in (False, True):
+        readings = _readings(options, cells, answers, several)
+        fitting = [meaning for meaning, letters in readings.items() if None not in letters]
+        if fitting:
+            break
+    else:
+        closest = min(readings.values(), key=lambda letters: letters.count(None))
+        index = closest.index(None)
         raise QarlError(
             f"{table.rows[index].place}: the answer {answers[index]:.60} names none of the row's options. "
             "Give the right option's letter."
         )
-    rivals = [reading for reading in readings if not reading.num_misses and reading.letters != best.letters]
-    if rivals and best.locate is not _by_label:
-        log.warning(
-            "%s: each answer is read as %s, but could be %s. Give letters to be sure.",
-            table.label,
-            _MEANINGS[best.locate],
-            _MEANINGS[rivals[0].locate],
-        )
-    return [letters or "" for letters in best.letters]
+    if several:
+        note_new_reading(_SEVERAL_RIGHT)
+    best = fitting[0]
+    rivals = [meaning for meaning in fitting if readings[meaning] != readings[best]]
+    if rivals and best != _LABEL:
+        doubt = f"each answer is read as {best}, but could be {rivals[0]}"
+        log.warning("%s: %s. Give letters to be sure.", table.label, doubt)
+    return [letters or "" for letters in readings[best]]
 
 
 def _readings(
-    options: list[Options | None],
-    cells: list[Any],
-    answers: list[str],
-    several: bool,
-) -> list[Reading]:
-    """Every reading, the likeliest first.
-
-    With `several`, an answer may name more than one option.
-    """
+    options: list[Options | None], cells: list[Any], answers: list[str], several: bool
+) -> dict[str, list[str | None]]:
+    """Each row's letters by each meaning of the answers, the likeliest first. None where they name no option."""
     rows = list(zip(options, cells, answers, strict=True))
-    order = [_by_label, _by_text, _from_zero, _from_one]
+    order = [_LABEL, _TEXT, _FROM_ZERO, _FROM_ONE]
     if all(_is_numeric(cell, several) for choices, cell, answer in rows if choices and answer):
-        order = [_by_label, _from_zero, _by_text, _from_one]
-    readings = []
-    for locate in order:
-        letters: list[str | None] = []
+        order = [_LABEL, _FROM_ZERO, _TEXT, _FROM_ONE]
+    readings: dict[str, list[str | None]] = {meaning: [] for meaning in order}
+    for meaning, letters in readings.items():
+        locate = _LOCATORS[meaning]
         for choices, cell, answer in rows:
-            if not choices or not answer:
-                letters.append(answer)
-                continue
-            found = _letters(locate, choices, [answer])
-            if several and not found:
+            found = _letters(locate, choices, [answer]) if choices and answer else answer
+            if choices and several and found is None:
                 found = _letters(locate, choices, _parts(cell, answer))
             letters.append(found)
-        readings.append(Reading(locate, letters))
     return readings
 
 
@@ -124,11 +98,11 @@ def _letters(locate: Locate, options: Options, parts: list[str]) -> str | None:
 
 
 def _by_label(options: Options, answer: str) -> int | None:
-    if _SEVERAL_LABELS.fullmatch(answer) and answer[3:].strip() not in options.texts:
-        # This is not the option (A) with the text (D).
+    labelled = LABELLED.fullmatch(answer)
+    if labelled and len(reference_letters(answer.upper())) > 1 and labelled["text"] not in options.texts:
+        # "(A)(D)" is not the option (A) with the text (D).
         note_new_reading(_SEVERAL_RIGHT)
         return None
-    labelled = LABELLED.fullmatch(answer)
     label = labelled["label"] if labelled else answer.rstrip(".")
     own_labels = [each.upper() for each in options.labels]
     letters = list(LETTERS[: len(options.texts)])
@@ -145,20 +119,17 @@ def _by_text(options: Options, answer: str) -> int | None:
     return _position(answer.casefold().strip("$."), loose_texts)
 
 
-def _from_zero(options: Options, answer: str) -> int | None:
-    return _position(answer, [str(index) for index in range(len(options.texts))])
-
-
-def _from_one(options: Options, answer: str) -> int | None:
-    return _position(answer, [str(index + 1) for index in range(len(options.texts))])
+def _by_number(options: Options, answer: str, first: int) -> int | None:
+    return _position(answer, [str(first + index) for index in range(len(options.texts))])
 
 
 def _position(wanted: str, texts: list[str]) -> int | None:
     return texts.index(wanted) if wanted in texts else None
 
 
-_MEANINGS: dict[Locate, str] = {
-    _by_text: "an option's text",
-    _from_zero: "a position from 0",
-    _from_one: "a position from 1",
+_LOCATORS: dict[str, Locate] = {
+    _LABEL: _by_label,
+    _TEXT: _by_text,
+    _FROM_ZERO: partial(_by_number, first=0),
+    _FROM_ONE: partial(_by_number, first=1),
 }

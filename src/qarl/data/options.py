@@ -9,9 +9,12 @@ from string import ascii_uppercase as LETTERS
 from typing import Any, NamedTuple
 
 from qarl.data.column_names import OPTIONS, key
+from qarl.data.messages import edit_question, question_of
 from qarl.data.new_readings import note_new_reading
-from qarl.data.rows import as_lines, as_text, is_empty, unpack, unpack_array
+from qarl.data.rows import as_lines, as_text, is_empty, unpack
 from qarl.data.table import Table
+from qarl.records import Prompt
+from qarl.rewards.choices import reference_letters
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +26,6 @@ _MARKER = re.compile(r"(?:^|(?<=\s))\(?(?P<label>[A-Ja-j]) ?(?:\)|[.:](?=\s))")
 _TIGHT_MARKER = re.compile(r"(?:(?<![^\s,;])|\()(?P<label>[A-Ja-j]) ?[).:]")
 """The same with no spaces, as in `A)1,B)2`. Much else looks like this."""
 
-_LETTER_ANSWER = re.compile(r"\(?[A-Ja-j][).]?|[A-J]([,; ]*[A-J])+")
 _COLUMN_PREFIXES = ("", "option_", "choice_", "answer_", "option", "choice", "op")
 _DISTRACTOR = re.compile(r"(distractor|(incorrect|wrong)(_?(answer|option|choice))?)s?_?\d*")
 _NO_OPTIONS = {"", "none", "null", "nan", "n/a", "-", "[]", "{}"}
@@ -57,28 +59,39 @@ def find_options(table: Table) -> OptionColumns:
     return OptionColumns(unreadable[:1], [None] * len(table.rows))
 
 
-def distractor_columns(table: Table) -> list[str]:
-    """The columns of wrong answers, in sets such as SciQ and GPQA that list no options."""
-    return [name for name in table.columns if _DISTRACTOR.fullmatch(key(name)) and table.has(name)]
+def is_bare_multiple_choice(table: Table) -> bool:
+    """Whether a table without a header is a question, its options and a letter, as in MMLU."""
+    if table.has_header or len(table.columns) < 4:
+        return False
+    return table.has_words(table.columns[0]) and _holds_letters(table, table.columns[-1])
 
 
-def shuffle_options(question: str, right: Any, distractors: list[Any]) -> Options | None:
-    """The right answer among the wrong ones.
+def options_from_distractors(table: Table, questions: list[str], cells: list[Any]) -> tuple[OptionColumns, list[Any]]:
+    """For sets such as SciQ and GPQA, which give wrong answers: the options, and the answers as their letters."""
+    names = table.called(["best_incorrect_answer"])
+    names = names or [name for name in table.columns if _DISTRACTOR.fullmatch(key(name)) and table.has(name)]
+    rows: list[Options | None] = []
+    answers = []
+    for question, cell, *distractors in zip(questions, cells, *map(table.column, names), strict=True):
+        right = as_text(cell)
+        texts = [right]
+        for name, wrong in zip(names, map(unpack, distractors), strict=True):
+            if isinstance(wrong, str) and name.endswith("s"):
+                wrong = wrong.split("; ")  # As in TruthfulQA's "Incorrect Answers".
+            texts.extend(map(as_text, wrong if isinstance(wrong, list) else [wrong]))
+        distinct = sorted(set(texts) - {""})
+        has_options = not is_empty(cell) and 2 <= len(distinct) <= len(LETTERS)
+        texts = _shuffled(question, distinct) if has_options else []
+        rows.append(Options(texts, []) if has_options else None)
+        answers.append(LETTERS[texts.index(right)] if has_options else cell)
+    if any(rows):
+        note_new_reading("The right and wrong answers are now lettered options in the prompt, and the answer a letter.")
+    return OptionColumns(names, rows), answers
 
-    A hash orders them, so the row alone decides its letter.
-    """
-    texts = [as_text(right)]
-    for cell in map(unpack_array, distractors):
-        texts.extend(map(as_text, cell if isinstance(cell, list) else [cell]))
-    distinct = sorted(set(texts) - {""})
-    if is_empty(right) or not 2 <= len(distinct) <= len(LETTERS):
-        return None
 
-    def order(text: str) -> bytes:
-        return hashlib.sha256(json.dumps([question, distinct, text]).encode()).digest()
-
-    note_new_reading("The right and wrong answers are now lettered options in the prompt, and the answer is a letter.")
-    return Options(sorted(distinct, key=order), list(LETTERS[: len(distinct)]))
+def _shuffled(question: str, texts: list[str]) -> list[str]:
+    """A hash orders the options, so the row alone decides its letter."""
+    return sorted(texts, key=lambda text: hashlib.sha256(json.dumps([question, texts, text]).encode()).digest())
 
 
 def unread_options(table: Table, found: OptionColumns) -> list[str]:
@@ -100,23 +113,31 @@ def unread_options(table: Table, found: OptionColumns) -> list[str]:
     return texts
 
 
-def with_options(question: str, options: Options | None, unread: str) -> str:
+def with_options(prompt: Prompt, options: Options | None, unread: str) -> Prompt:
     """The question followed by its options, unless it lists them already."""
-    if options is None:
-        if unread in question:
-            return question
-        note_new_reading("Options that cannot be told apart now go into the prompt as they are written.")
-        return f"{question}\n{unread}"
-    lines = [question]
-    is_listed = True
-    for letter, text in zip(LETTERS, options.texts, strict=False):
-        lines.append(f"{letter}. {text}")
-        is_listed &= any(f"{letter}{mark} {text}" in question for mark in ".):")
-    return question if is_listed else "\n".join(lines)
+
+    def add(question: str) -> str:
+        if options is None:
+            if unread in question:
+                return question
+            note_new_reading("Options that cannot be told apart now go into the prompt as they are written.")
+            return f"{question}\n{unread}"
+        lines = [question]
+        is_listed = True
+        for letter, text in zip(LETTERS, options.texts, strict=False):
+            lines.append(f"{letter}. {text}")
+            is_listed &= any(f"{letter}{mark} {text}" in question for mark in ".):")
+        return question if is_listed else "\n".join(lines)
+
+    # Options alone are no question.
+    return edit_question(prompt, add) if question_of(prompt).strip() else prompt
 
 
 def _column_for_each_option(table: Table) -> dict[str, str]:
     """Columns such as `A`, `B`, `C` or `Option 1`, `Option 2`, by their labels."""
+    if is_bare_multiple_choice(table):
+        note_new_reading("In a table without a header, the columns before the answer's letter are now options.")
+        return dict(zip(LETTERS, table.columns[1:-1], strict=False))
     by_key = {key(name): name for name in table.columns}
     for prefix in _COLUMN_PREFIXES:
         fewest = 2 if prefix.startswith(("op", "choice")) else 3
@@ -127,21 +148,18 @@ def _column_for_each_option(table: Table) -> dict[str, str]:
                     break
                 columns[label] = by_key[prefix + label.lower()]
             # Bare columns named a, b and c are as likely to be a problem's numbers.
-            if len(columns) >= fewest and (prefix or _has_letter_column(table)):
+            if len(columns) >= fewest and (prefix or any(_holds_letters(table, name) for name in table.columns)):
                 return columns
     return {}
 
 
-def _has_letter_column(table: Table) -> bool:
-    for name in table.columns:
-        texts = [as_text(cell) for cell in table.column(name) if not is_empty(cell)]
-        if texts and all(map(_LETTER_ANSWER.fullmatch, texts)):
-            return True
-    return False
+def _holds_letters(table: Table, name: str) -> bool:
+    texts = [as_text(cell) for cell in table.column(name) if not is_empty(cell)]
+    return bool(texts) and all(map(reference_letters, texts))
 
 
 def _read_options(cell: Any) -> Options | None:
-    items, labels = _items_and_labels(unpack_array(cell))
+    items, labels = _items_and_labels(unpack(cell))
     if not isinstance(items, list) or not 2 <= len(items) <= len(LETTERS):
         return None
     texts = list(map(as_text, items))

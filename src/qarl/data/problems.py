@@ -5,7 +5,6 @@ import logging
 import re
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 from qarl.data.answers import (
@@ -13,22 +12,22 @@ from qarl.data.answers import (
     puzzle_warning,
     refuse_unusable,
     unpack_lists,
+    warn_of_alternatives,
     without_unmarked_solutions,
 )
 from qarl.data.column_names import core
 from qarl.data.columns import infer_answer, infer_prompt
 from qarl.data.letters import as_letters
-from qarl.data.messages import edit_question, is_messages, question_of, read_prompt
+from qarl.data.messages import is_messages, question_of, read_prompt
 from qarl.data.options import (
     OptionColumns,
     Options,
-    distractor_columns,
     find_options,
-    shuffle_options,
+    options_from_distractors,
     unread_options,
     with_options,
 )
-from qarl.data.rows import as_lines, as_text
+from qarl.data.rows import as_lines
 from qarl.data.table import Table
 from qarl.data.unused import unused_columns, warn_of_unused_text
 from qarl.errors import QarlError
@@ -74,10 +73,10 @@ def make_problems(
             log.warning("%s", puzzle)
 
     unread = unread_options(table, options)
-    if answer_column and not options.names and (distractors := distractor_columns(table)):
-        options, cells = _options_from_distractors(table, questions, cells, distractors)
+    if answer_column and not options.names:
+        options, cells = options_from_distractors(table, questions, cells)
     answers = _read_answers(table, cells, options.rows, need_answer)
-    prompts = list(map(_add_options, prompts, options.rows, unread))
+    prompts = list(map(with_options, prompts, options.rows, unread))
 
     problems = _usable_problems(table, prompts, answers, need_answer)
     used = [*prompt_columns, *options.names, answer_column or ""]
@@ -89,7 +88,7 @@ def make_problems(
     return problems
 
 
-def counted(count: int, noun: str) -> str:
+def _counted(count: int, noun: str) -> str:
     return f"{count} {noun}{'' if count == 1 else 's'}"
 
 
@@ -133,19 +132,6 @@ def _find_answer_column(
     return column
 
 
-def _options_from_distractors(
-    table: Table, questions: list[str], cells: list[Any], columns: list[str]
-) -> tuple[OptionColumns, list[Any]]:
-    """Each row's options, and the label of the right one in place of its answer."""
-    rows = []
-    labels = []
-    for question, cell, *distractors in zip(questions, cells, *map(table.column, columns), strict=True):
-        options = shuffle_options(question, cell, distractors)
-        rows.append(options)
-        labels.append(options.labels[options.texts.index(as_text(cell))] if options else cell)
-    return OptionColumns(columns, rows), labels
-
-
 def _read_answers(
     table: Table,
     cells: list[Any],
@@ -161,13 +147,8 @@ def _read_answers(
         return answers
     answers = as_letters(table, options, cells, answers)
     refuse_unusable(table, cells)
+    warn_of_alternatives(table, cells, answers)
     return without_unmarked_solutions(table, cells, answers)
-
-
-def _add_options(prompt: Prompt, options: Options | None, unread: str) -> Prompt:
-    if not question_of(prompt).strip():
-        return prompt  # Options alone are no question.
-    return edit_question(prompt, partial(with_options, options=options, unread=unread))
 
 
 def _usable_problems(
@@ -203,7 +184,7 @@ def _warn_of_skipped(table: Table, empty_part: str, places: list[str]) -> None:
     listed = [place.removeprefix(f"{table.label}, ") for place in places[:_LISTED_PLACES]]
     if len(places) > _LISTED_PLACES:
         listed.append("...")
-    rows = counted(len(places), "row")
+    rows = _counted(len(places), "row")
     log.warning("%s: skipped %s with an empty %s (%s)", table.label, rows, empty_part, "; ".join(listed))
 
 
@@ -220,7 +201,7 @@ def _log_summary(
     num_skipped = len(table.rows) - len(problems)
     kind = "text" if isinstance(problems[0].prompt, str) else "messages"
     sentences = [
-        f"{counted(len(problems), 'problem')}, {num_repeats} repeated and kept, {num_skipped} skipped.",
+        f"{_counted(len(problems), 'problem')}, {num_repeats} repeated and kept, {num_skipped} skipped.",
         f"Prompt: {' + '.join(prompt_columns)} ({kind}).",
     ]
     if option_columns:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from pydantic import Field, field_validator
 
-from qarl.data.chat_template import THINK_TAGS, ChatTemplate, looks_templated, template_source
+from qarl.data.chat_template import THINK_TAGS, ChatTemplate, looks_templated
 from qarl.data.control_tokens import MARK, tokenize
 from qarl.data.messages import edit_question, read_prompt
 from qarl.errors import QarlError
@@ -180,18 +180,12 @@ def prompt_room(positions: int, max_new_tokens: int) -> int:
     return positions - max_new_tokens
 
 
-def uses_date(tokenizer: Any, settings: PromptSettings) -> bool:
-    """Whether the chat template can write the date, so that `now` matters. Nothing is rendered."""
-    source = template_source(tokenizer, settings.chat_template_args)
-    return source is not None and "strftime_now" in source
-
-
 def new_encodings(problems: Iterable[Problem], tokenizer: Any, settings: PromptSettings) -> list[str]:
     """A sentence for each rule that gives some of these prompts other ids than the first release of qarl did."""
     # Two moments that differ in every part.
     template = ChatTemplate(tokenizer, settings.chat_template_args, datetime(2001, 2, 3, 4, 5, 6))
     later_template = ChatTemplate(tokenizer, settings.chat_template_args, datetime(2012, 11, 20, 21, 22, 23))
-    may_write_date = uses_date(tokenizer, settings)
+    may_write_date = template.source != later_template.source
 
     cases = set()
     writes_date = False

@@ -4,6 +4,7 @@ import re
 from typing import Any
 
 from qarl.data.column_names import key
+from qarl.data.new_readings import note_new_reading
 from qarl.data.rows import as_text, is_empty
 from qarl.rewards.latex import last_box
 
@@ -28,7 +29,12 @@ def read_reference(value: Any) -> str:
         return parts[0] if is_repeated else ", ".join(parts)
     if isinstance(value, dict):
         field = answer_field(value)
-        return as_text(value) if field is None else read_reference(value[field])
+        if field is None:
+            return as_text(value)
+        if field == "text" and isinstance(value[field], list) and len(set(map(as_text, value[field]))) > 1:
+            note_new_reading("Of the answers that several people gave, as in SQuAD, the first now counts.")
+            return read_reference(value[field][0])
+        return read_reference(value[field])
     text = as_text(value)
     marked = marked_answer(text)
     return _without_delimiters(text if marked is None else marked)

@@ -29,7 +29,8 @@ TOO_WIDE = f"there are more columns than the limit of {MAX_COLUMNS:,}. Remove th
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _STORED_AS_TEXT = (numbers.Number, datetime.date, datetime.time, datetime.timedelta, PurePath, UUID)
 _QUOTED = r"'(?:[^'\\]|\\.)*+'" + r'|"(?:[^"\\]|\\.)*+"'
-_NUMPY_ARRAY = re.compile(rf"\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+\]")
+_NUMPY_PRINTED = re.compile(rf"\[(?:{_QUOTED})(?:\s+(?:{_QUOTED}))+\]")
+_NUMPY_IN_STRUCT = re.compile(rf"(?<=': )array\((\[(?:{_QUOTED}|[-\d.,\s])*+\])(?:,\s+dtype=\w+)?\)")
 
 
 class Row(NamedTuple):
@@ -131,25 +132,22 @@ def _struct_as_lines(struct: dict[str, Any]) -> str:
 
 
 def unpack(value: Any) -> Any:
-    """The list or dict that a cell spells out in JSON or as pandas writes it.
-
-    Other values are unchanged.
-    """
+    """The list or dict that a cell spells out in JSON, or as pandas or NumPy writes it. Other values are unchanged."""
     if not isinstance(value, str) or not value.lstrip().startswith(("[", "{")):
         return value
+    text = value.strip()
+    if _NUMPY_PRINTED.fullmatch(text):
+        # Python would read ['a' 'b'] as one text.
+        note_new_reading("A list that is written without commas, as NumPy prints one, is now read as that list.")
+        text = "[" + ", ".join(re.findall(_QUOTED, text)) + "]"
+    elif _NUMPY_IN_STRUCT.search(text):
+        note_new_reading("A struct that holds NumPy's array(...) is now read as that struct.")
+        text = _NUMPY_IN_STRUCT.sub(r"\1", text)
     for parse in (json.loads, ast.literal_eval):
         try:
             with warnings.catch_warnings(action="ignore"):  # Python warns of escapes such as \s.
-                parsed = parse(value.strip())
+                parsed = parse(text)
             return make_row("", {"cell": parsed}).values["cell"]
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             continue
     return value
-
-
-def unpack_array(value: Any) -> Any:
-    """Like `unpack`, but also for NumPy's `['a' 'b']`, which has no commas and which Python would read as one text."""
-    if isinstance(value, str) and _NUMPY_ARRAY.fullmatch(value.strip()):
-        note_new_reading("A list that is written without commas, as NumPy prints one, is now read as that list.")
-        value = "[" + ", ".join(re.findall(_QUOTED, value)) + "]"
-    return unpack(value)

@@ -7,16 +7,12 @@ import re
 from typing import Any
 
 _MONTH = "(Jan|Feb|Mar|Apr|May|Jun|Jul|Aug|Sept?|Oct|Nov|Dec|Mrz|Mai|Okt|Dez)"
-_SPOILED = re.compile(
-    r"(?P<error>#(N/A|N/D|NV|[¡¿]?[A-ZÁÚ][A-ZÁÚ/0_]+[!?])|Err:\d{3})"
-    r"|(?P<hashes>#{3,})"
-    rf"|(?P<date>\d\d?(-|\. ){_MONTH}(-\d\d)?|{_MONTH}-\d\d)"
-)
 _CAUSES = {
-    "error": "the error of a spreadsheet's formula",
-    "hashes": "what a spreadsheet shows in a column that is too narrow",
-    "date": "a date, as a spreadsheet makes of a fraction such as 1/2",
+    r"#(N/A|N/D|NV|[¡¿]?[A-ZÁÚ][A-ZÁÚ/0_]+[!?])|Err:\d{3}": "the error of a spreadsheet's formula",
+    r"#{3,}": "what a spreadsheet shows in a column that is too narrow",
+    rf"\d\d?(-|\. ){_MONTH}(-\d\d)?|{_MONTH}-\d\d": "a date, as a spreadsheet makes of a fraction such as 1/2",
 }
+_SPOILED = re.compile("|".join(_CAUSES))
 
 
 class SheetDate(str):
@@ -31,9 +27,7 @@ class SpoiledCell(str):
 
     @property
     def cause(self) -> str:
-        match = _SPOILED.fullmatch(self.strip())
-        assert match and match.lastgroup
-        return _CAUSES[match.lastgroup]
+        return next(cause for pattern, cause in _CAUSES.items() if re.fullmatch(pattern, self.strip()))
 
 
 def mark_if_spoiled(cell: Any) -> Any:

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qarl.data.column_names import core, key
-from qarl.data.rows import MAX_COLUMNS, TOO_WIDE, Row, is_empty, unpack
+from qarl.data.column_names import core, key, numbered_name
+from qarl.data.rows import MAX_COLUMNS, TOO_WIDE, Row, as_text, is_empty, unpack
 from qarl.errors import QarlError
 
 _LISTED_COLUMNS = 30
@@ -22,6 +22,7 @@ class Table:
             if len(names) > MAX_COLUMNS:
                 raise QarlError(f"{row.place}: {TOO_WIDE}")
         self.columns = list(names)
+        self.has_header = self.columns != list(map(numbered_name, range(len(names))))
 
     def column(self, name: str) -> list[Any]:
         return [_lookup(row.values, name) for row in self.rows]
@@ -29,6 +30,9 @@ class Table:
     def has(self, name: str) -> bool:
         """Whether the column exists and holds anything."""
         return any(not is_empty(_lookup(row.values, name)) for row in self.rows)
+
+    def has_words(self, name: str) -> bool:
+        return any(" " in as_text(cell) for cell in self.column(name))
 
     def called(self, usual_names: Sequence[str]) -> list[str]:
         """The columns that have one of these names and hold anything, in the order of the names."""
