@@ -2,13 +2,14 @@
 
 import logging
 import re
+from collections import defaultdict
 from typing import Any
 
 from qarl.data.column_names import OPTIONS, key
 from qarl.data.new_readings import note_new_reading
 from qarl.data.references import answer_field, is_prose, marked_answer, read_reference
 from qarl.data.rows import as_text, is_empty, unpack
-from qarl.data.sheet_cells import SheetDate, SpoiledCell
+from qarl.data.sheet_cells import CommaNumber, Rounded, SheetDate, SpoiledCell
 from qarl.data.table import Table
 from qarl.errors import QarlError
 
@@ -16,7 +17,6 @@ log = logging.getLogger(__name__)
 
 _OWN_REWARD = "a reward of its own, as --reward FILE.py:FUNCTION, which gets the whole struct"
 _SHOWN_SPOILED = 5
-_SPOILED_REMEDY = "Mend the cell, format the column as text and save again."
 _PUZZLE_SHARE = 0.9
 """A set is one of puzzles when this share of its rows are.
 
@@ -47,18 +47,32 @@ def unpack_lists(cells: list[Any]) -> list[Any]:
 def final_answers(table: Table, cells: list[Any]) -> list[str]:
     """Each row's answer, or "" where it has none."""
     answers = []
-    spoiled = []
+    doubts: dict[type, list[str]] = defaultdict(list)
     for row, cell in zip(table.rows, cells, strict=True):
         answer = read_reference(cell)
-        if isinstance(cell, SpoiledCell):
-            spoiled.append(f"{row.place}: the answer {cell.strip():.20} is {cell.cause}")
-            if answer:
-                note_new_reading("A spreadsheet's error, or a date that it made of a fraction, is no longer an answer.")
+        if doubt := _doubt(cell):
+            doubts[type(cell)].append(f"{row.place}: {doubt}")
+        if isinstance(cell, SpoiledCell) and answer:
+            note_new_reading("A spreadsheet's error, or a date that it made of a fraction, is no longer an answer.")
             answer = ""
         answers.append(answer)
-    for message in spoiled[:_SHOWN_SPOILED]:
-        log.warning("%s, so the row has no answer. %s", message, _SPOILED_REMEDY)
+    for kind, messages in doubts.items():
+        for message in messages[: _SHOWN_SPOILED if kind is SpoiledCell else 1]:
+            log.warning("%s", message)
     return answers
+
+
+def _doubt(cell: Any) -> str | None:
+    text = f"{as_text(cell):.40}"
+    if isinstance(cell, SpoiledCell):
+        remedy = "Mend the cell, format the column as text and save again."
+        return f"the answer {text} is {cell.cause}, so the row has no answer. {remedy}"
+    if isinstance(cell, CommaNumber):
+        return f"the answer {text} is kept as written. If its comma is decimal, write a point."
+    if isinstance(cell, Rounded):
+        remedy = "To use what is shown, ROUND it."
+        return f"the cell shows {cell.shown}, but its value differs, and is read as {text}. {remedy}"
+    return None
 
 
 def refuse_unusable(table: Table, cells: list[Any]) -> None:

@@ -4,7 +4,7 @@ import json
 import logging
 import re
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any
 
 from qarl.data.answers import (
@@ -20,7 +20,6 @@ from qarl.data.columns import infer_answer, infer_prompt
 from qarl.data.letters import as_letters
 from qarl.data.messages import is_messages, question_of, read_prompt
 from qarl.data.options import (
-    OptionColumns,
     Options,
     find_options,
     options_from_distractors,
@@ -63,7 +62,11 @@ def make_problems(
 
     is_named = answer_column is not None
     if not is_named:
-        answer_column = _find_answer_column(table, prompt_columns, options, replies, need_answer)
+        # A user's reward gets the whole row, so an answer that cannot be found stops nothing.
+        with nullcontext() if need_answer else suppress(QarlError):
+            answer_column = infer_answer(table, prompt_columns, has_options=bool(options.names))
+    if need_answer and not answer_column and not any(replies):
+        raise table.lacks("answer column", f"Name one with --answer-column. {_NO_ANSWER_REMEDY}")
     cells = table.column(answer_column) if answer_column else replies
     if need_answer and answer_column:
         puzzle = puzzle_warning(table, answer_column, questions, is_named)
@@ -112,24 +115,6 @@ def _join(place: str, cells: list[Any]) -> str:
     if any(map(is_messages, cells)):
         raise QarlError(f"{place}: messages cannot be joined to other columns. Name one --prompt-column.")
     return "\n".join(filter(None, map(as_lines, cells)))
-
-
-def _find_answer_column(
-    table: Table,
-    prompt_columns: Sequence[str],
-    options: OptionColumns,
-    replies: list[str | None],
-    need_answer: bool,
-) -> str | None:
-    try:
-        column = infer_answer(table, prompt_columns, has_options=bool(options.names))
-    except QarlError:
-        if need_answer:
-            raise
-        return None
-    if need_answer and not column and not any(replies):
-        raise table.lacks("answer column", f"Name one with --answer-column. {_NO_ANSWER_REMEDY}")
-    return column
 
 
 def _read_answers(

@@ -123,7 +123,7 @@ def encode_prompt(
     rendered = _render(prompt, template, settings)
     if _Case.OTHER_TEMPLATE in rendered.cases:
         raise _other_template("the prompt", prompt)
-    [ids] = _tokenize([rendered.text], tokenizer)
+    [ids] = tokenize(tokenizer, [rendered.text])
     if not ids:
         raise QarlError("the prompt is empty. The model needs at least one token to continue.")
     return ids
@@ -159,7 +159,7 @@ def encode_problems(
                 raise _other_template(f"{label}: a prompt", problem.prompt)
             cases.update(rendered.cases)
             texts.append(rendered.text)
-        for problem, ids in zip(batch, _tokenize(texts, tokenizer), strict=True):
+        for problem, ids in zip(batch, tokenize(tokenizer, texts), strict=True):
             if len(ids) <= max_tokens:
                 kept.append((problem, ids))
             else:
@@ -253,11 +253,6 @@ def _messages(prompt: Prompt, settings: PromptSettings) -> list[Message]:
     if not settings.system_prompt:
         return others
     return [{"role": "system", "content": settings.system_prompt}, *others]
-
-
-def _tokenize(texts: list[str], tokenizer: Any) -> list[list[int]]:
-    # A chat template writes any BOS itself, so the tokenizer must not add a second.
-    return tokenize(tokenizer, texts, add_special_tokens=not tokenizer.chat_template)
 
 
 def _other_template(subject: str, prompt: Prompt) -> QarlError:

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from uuid import UUID
 
 from qarl.data.new_readings import note_new_reading
+from qarl.data.sheet_cells import RoundedNumber
 from qarl.errors import QarlError
 
 MAX_ROW_CHARACTERS = 4_000_000
@@ -57,7 +58,7 @@ def make_row(place: str, values: Any) -> Row:
             if not value.isascii() and _SURROGATE.search(value):
                 raise QarlError(f"{place}: the text holds half of a Unicode surrogate pair. Mend or remove the row.")
             return value
-        if value is None or isinstance(value, int):
+        if value is None or isinstance(value, int | RoundedNumber):
             return value
         if isinstance(value, float):
             return None if math.isnan(value) else float(value)

@@ -1,6 +1,6 @@
 """Cells that a spreadsheet has changed.
 
-They stay text, and are only a fault where they are the answer.
+They keep their values, and are only a fault where they are the answer.
 """
 
 import re
@@ -13,6 +13,8 @@ _CAUSES = {
     rf"\d\d?(-|\. ){_MONTH}(-\d\d)?|{_MONTH}-\d\d": "a date, as a spreadsheet makes of a fraction such as 1/2",
 }
 _SPOILED = re.compile("|".join(_CAUSES))
+_DECIMAL_COMMA = re.compile(r"-?\d[\d. \xa0\u202f]*,\d+ ?[%€]?")
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 
 
 class SheetDate(str):
@@ -30,7 +32,33 @@ class SpoiledCell(str):
         return next(cause for pattern, cause in _CAUSES.items() if re.fullmatch(pattern, self.strip()))
 
 
-def mark_if_spoiled(cell: Any) -> Any:
-    if isinstance(cell, str) and _SPOILED.fullmatch(cell.strip()):
+class CommaNumber(str):
+    """Text such as `0,5`, which may be a decimal or a list."""
+
+
+class Rounded:
+    """A workbook's number or percentage whose format hides some of its digits."""
+
+    shown: str
+
+
+class RoundedNumber(Rounded, float): ...
+
+
+class RoundedPercentage(Rounded, str): ...
+
+
+def mark_as_rounded(value: float | str, shown: str) -> Rounded:
+    cell = RoundedPercentage(value) if isinstance(value, str) else RoundedNumber(value)
+    cell.shown = shown
+    return cell
+
+
+def mark_if_doubtful(cell: Any, separator: str | None) -> Any:
+    text = cell.strip() if isinstance(cell, str) else ""
+    if _SPOILED.fullmatch(text):
         return SpoiledCell(cell)
+    # Where semicolons separate the cells, 1,200 is as likely to be 1.2.
+    if _DECIMAL_COMMA.fullmatch(text) and (separator == ";" or not _THOUSANDS.fullmatch(text)):
+        return CommaNumber(cell)
     return cell

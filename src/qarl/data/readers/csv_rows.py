@@ -9,7 +9,7 @@ import clevercsv
 from qarl.data.column_names import UNITS
 from qarl.data.new_readings import note_new_reading
 from qarl.data.readers.data_file import DataFile
-from qarl.data.readers.grids import GridRow, header_score, read_grid, warn_of_decimal_commas
+from qarl.data.readers.grids import GridRow, header_score, read_grid
 from qarl.data.rows import MAX_ROW_CHARACTERS, TOO_LARGE, Row
 from qarl.errors import QarlError
 
@@ -32,14 +32,12 @@ def read_csv(file: DataFile) -> list[Row]:
     else:
         separator = _sniff_separator(file, lines)
     try:
-        rows = read_grid(_grid(file, lines, separator, quote='"'), file.named_columns, delimited=True)
+        return read_grid(_grid(file, lines, separator, quote='"'), file.named_columns, separator)
     except QarlError:
         if separator != "\t" or not _has_even_tabs(lines):
             raise
         # TSV proper has no quoting, so a problem may well start with a quotation mark.
-        rows = read_grid(_grid(file, lines, separator, quote=None), file.named_columns, delimited=True)
-    warn_of_decimal_commas(rows, file.named_columns, thousands_too=separator == ";")
-    return rows
+        return read_grid(_grid(file, lines, separator, quote=None), file.named_columns, separator)
 
 
 def _sniff_separator(file: DataFile, lines: list[str]) -> str:

@@ -1,8 +1,8 @@
 """Rows from an Excel workbook, with each cell as its author sees it."""
 
 import datetime
+import decimal
 import io
-import logging
 import re
 import warnings
 import zipfile
@@ -12,28 +12,15 @@ from itertools import islice
 from typing import Any
 
 from qarl.data.readers.data_file import DataFile, check_size
-from qarl.data.readers.grids import (
-    HEADER_WITHIN,
-    GridRow,
-    answer_cells,
-    filled_rows,
-    header_score,
-    read_grid,
-    warn_of_decimal_commas,
-)
+from qarl.data.readers.grids import HEADER_WITHIN, GridRow, filled_rows, header_score, read_grid
 from qarl.data.rows import MAX_COLUMNS, Row, as_text
-from qarl.data.sheet_cells import SheetDate
+from qarl.data.sheet_cells import SheetDate, mark_as_rounded
 from qarl.errors import QarlError
-
-log = logging.getLogger(__name__)
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
 _OLD_EXCEL_SIGNATURE = b"\xd0\xcf\x11\xe0"
 _MAX_SHEET_ROWS = 2**20
 """As many as Excel allows."""
-
-RoundedCells = dict[tuple[str, Any], str]
-"""What the sheet shows, by place and value, for the numbers that their format rounds."""
 
 
 def is_excel(file: DataFile) -> bool:
@@ -46,24 +33,20 @@ def read_excel(file: DataFile) -> list[Row]:
 
     if file.data.startswith(_OLD_EXCEL_SIGNATURE):
         raise QarlError(f"{file.label} is an old or password-protected Excel file. Save it as plain .xlsx or as CSV.")
-    rounded: RoundedCells = {}
     try:
         members = zipfile.ZipFile(io.BytesIO(file.data)).infolist()
         check_size(file.label, sum(member.file_size for member in members))
         with warnings.catch_warnings(action="ignore"):
             book = openpyxl.load_workbook(io.BytesIO(file.data), read_only=True, data_only=True)
             choose = _named_sheet if file.sheet else _likeliest_sheet
-            grid = _grid(file, choose(file, book.worksheets), rounded)
-            rows = read_grid(grid, file.named_columns, delimited=False)
+            grid = _grid(file, choose(file, book.worksheets))
+            return read_grid(grid, file.named_columns, separator=None)
     except QarlError:
         raise
     except Exception as error:  # A damaged workbook fails in zipfile, zlib, the XML parser or openpyxl itself.
         raise QarlError(
             f"{file.label} is not a readable workbook ({error!s:.200}). Save it again as .xlsx or CSV."
         ) from None
-    warn_of_decimal_commas(rows, file.named_columns)
-    _warn_of_rounding(file, rows, rounded)
-    return rows
 
 
 def _named_sheet(file: DataFile, sheets: list[Any]) -> Any:
@@ -76,7 +59,7 @@ def _named_sheet(file: DataFile, sheets: list[Any]) -> Any:
 def _likeliest_sheet(file: DataFile, sheets: list[Any]) -> Any:
     ranks = {}
     for sheet in sheets:
-        top = list(islice(filled_rows(_grid(file, sheet, {})), HEADER_WITHIN))
+        top = list(islice(filled_rows(_grid(file, sheet)), HEADER_WITHIN))
         score = max((header_score(row.cells, file.named_columns) for row in top), default=0)
         ranks[sheet] = (len(top) > 1, sheet.sheet_state == "visible", score)
     best_rank = max(ranks.values())
@@ -94,17 +77,11 @@ def _titles(sheets: list[Any]) -> str:
     return ", ".join(sheet.title for sheet in sheets)
 
 
-def _grid(file: DataFile, sheet: Any, rounded: RoundedCells) -> Iterator[GridRow]:
+def _grid(file: DataFile, sheet: Any) -> Iterator[GridRow]:
     sheet.reset_dimensions()  # The size that a sheet declares is often wrong.
     for number, cells in enumerate(islice(sheet.iter_rows(), _MAX_SHEET_ROWS), 1):
         place = f"{file.label}, sheet {sheet.title}, row {number}"
-        values = []
-        for cell in cells[: MAX_COLUMNS + 1]:
-            value = _value(cell)
-            if shown := _shown_if_rounded(cell):
-                rounded[place, value] = shown
-            values.append(value)
-        yield GridRow(place, values)
+        yield GridRow(place, [_value(cell) for cell in cells[: MAX_COLUMNS + 1]])
 
 
 def _value(cell: Any) -> Any:
@@ -117,7 +94,10 @@ def _value(cell: Any) -> Any:
         return value.replace("_x000D_", "").replace("\r\n", "\n")
     if isinstance(value, bool):
         return value
-    return _as_typed(value, _number_format(cell))
+    number_format = re.sub(r'"[^"]*"|\\.', "", cell.number_format or "")  # Without its literal text.
+    typed = _as_typed(value, number_format)
+    shown = _shown_if_rounded(value, number_format)
+    return mark_as_rounded(typed, shown) if shown else typed
 
 
 def _as_typed(number: float, number_format: str) -> float | str:
@@ -133,37 +113,18 @@ def _as_typed(number: float, number_format: str) -> float | str:
     return _to_15_digits(number)
 
 
-def _shown_if_rounded(cell: Any) -> str | None:
+def _shown_if_rounded(value: float, number_format: str) -> str | None:
     """The number that a cell shows, if its format hides some of the digits."""
-    if not isinstance(cell.value, float):
-        return None
-    number_format = _number_format(cell)
     # Not in a locale, as in [$-409]
     digits = re.search(r"0+(?:\.([0#]+))?(E?)(?![^[]*\])", number_format)
-    if not digits:
+    if not digits or isinstance(value, int):
         return None
     decimals = len(digits[1] or "")
     percent = "%" if "%" in number_format else ""
-    number = _to_15_digits(cell.value * 100 if percent else cell.value)
-    shown = format(number, f".{decimals}{digits[2] or 'f'}")
+    number = _to_15_digits(value * 100 if percent else value)
+    with decimal.localcontext(rounding=decimal.ROUND_HALF_UP):
+        shown = format(decimal.Decimal(repr(number)), f".{decimals}{digits[2] or 'f'}")
     return None if float(shown) == number else shown + percent
-
-
-def _warn_of_rounding(file: DataFile, rows: list[Row], rounded: RoundedCells) -> None:
-    for place, value in answer_cells(rows, file.named_columns):
-        if shown := rounded.get((place, value)):
-            log.warning(
-                "%s: the cell shows %s, but its value differs, and is read as %s. To use what is shown, ROUND it.",
-                place,
-                shown,
-                as_text(value),
-            )
-            return
-
-
-def _number_format(cell: Any) -> str:
-    """The cell's format, without its literal text."""
-    return re.sub(r'"[^"]*"|\\.', "", cell.number_format or "")
 
 
 def _to_15_digits(number: float) -> float:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from qarl.data.column_names import core, is_answer_name, is_prompt_name, key, numbered_name
 from qarl.data.rows import MAX_COLUMNS, TOO_WIDE, Row, as_text, is_empty, make_row
-from qarl.data.sheet_cells import mark_if_spoiled
+from qarl.data.sheet_cells import mark_if_doubtful
 from qarl.errors import QarlError
 
 log = logging.getLogger(__name__)
@@ -17,8 +17,6 @@ log = logging.getLogger(__name__)
 HEADER_WITHIN = 50
 """The header is among this many first rows that are not empty."""
 
-_DECIMAL_COMMA = re.compile(r"-?\d[\d. \xa0\u202f]*,\d+ ?[%€]?")
-_THOUSANDS = re.compile(r"-?[1-9]\d{0,2},\d{3}")
 _NOT_A_NAME = re.compile(r"^[-$]?[\d.,/]+%?$|[?=+]|(\S+\s+){4}")
 """A number, a question, a formula or a sentence."""
 
@@ -28,10 +26,10 @@ class GridRow(NamedTuple):
     cells: Sequence[Any]
 
 
-def read_grid(grid: Iterable[GridRow], named_columns: Collection[str], *, delimited: bool) -> list[Row]:
+def read_grid(grid: Iterable[GridRow], named_columns: Collection[str], separator: str | None) -> list[Row]:
     """The rows below the header.
 
-    In delimited text, a row that is wider than the header is broken.
+    A workbook has no `separator`. In text, a row that is wider than the header is broken.
     """
     filled = filled_rows(grid)
     top = list(islice(filled, HEADER_WITHIN))
@@ -45,14 +43,15 @@ def read_grid(grid: Iterable[GridRow], named_columns: Collection[str], *, delimi
     for place, cells in body:
         if cells == header.cells:  # A header that is repeated on each page
             continue
-        if delimited and _width(cells[len(names) :]):
+        if separator and _width(cells[len(names) :]):
             raise QarlError(
                 f"{place}: the row has {len(cells)} cells, but the header has {len(names)}. "
                 "Put double quotes around text that holds the separator."
             )
-        if delimited and len(cells) < len(names):
+        if separator and len(cells) < len(names):
             short_places.append(place)
-        rows.append(make_row(place, _by_name(names, cells)))
+        marked = [mark_if_doubtful(cell, separator) for cell in cells]
+        rows.append(make_row(place, _by_name(names, marked)))
 
     if short_places:
         log.warning(
@@ -78,32 +77,6 @@ def header_score(cells: Sequence[Any], named_columns: Collection[str]) -> int:
     if not {"q", "a"} <= keys:
         names = [name for name in names if len(core(name)) > 1]
     return 2 * num_named + any(map(is_prompt_name, names)) + any(map(is_answer_name, names))
-
-
-def answer_cells(rows: list[Row], named_columns: Collection[str]) -> Iterator[tuple[str, Any]]:
-    """The place and value of each cell that may be an answer."""
-    named_keys = set(map(key, named_columns))
-    for row in rows:
-        for name, cell in row.values.items():
-            if is_answer_name(name) or key(name) in named_keys or name.startswith("column "):
-                yield row.place, cell
-
-
-def warn_of_decimal_commas(
-    rows: list[Row],
-    named_columns: Collection[str],
-    thousands_too: bool = False,
-) -> None:
-    """`thousands_too` is for files from where 1,200 is as likely to be 1.2."""
-    for place, cell in answer_cells(rows, named_columns):
-        text = as_text(cell)
-        if _DECIMAL_COMMA.fullmatch(text) and (thousands_too or not _THOUSANDS.fullmatch(text)):
-            log.warning(
-                "%s: the answer %.40s is kept as written. If its comma is decimal, write a point.",
-                place,
-                text,
-            )
-            return
 
 
 def _split_header(
@@ -180,7 +153,6 @@ def _column_names(header: GridRow) -> list[str]:
 def _by_name(names: list[str], cells: Sequence[Any]) -> dict[str, Any]:
     values = dict.fromkeys(filter(None, names))
     for index, cell in enumerate(cells):
-        cell = mark_if_spoiled(cell)
         if index < len(names) and names[index]:
             values[names[index]] = cell
         elif not is_empty(cell):
