@@ -125,6 +125,7 @@ The answer is 6 grams. != 6 kg
 The answer is 6 mL. != 6 liters
 The answer is 6 N. == 6 newtons
 The answer is 6 J. != 6 N
+The answer is 6 Amps. == 6 amperes
 \boxed{12 \text{ cm}^2} != 12 cm
 \boxed{12 \text{ cm}^3} != 12 \text{ cm}^2
 The answer is 12 cm². == 12 square centimeters

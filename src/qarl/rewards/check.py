@@ -80,7 +80,6 @@ class _TrialRunner:
         self._rewarder = rewarder
         self._sample = sample
         self._graders_only = graders_only
-        self._hangs = False
         self.failures: dict[str, str] = {}
         """For each of the user's rewards that failed, the first reason."""
 
@@ -89,7 +88,7 @@ class _TrialRunner:
         rewards = [math.nan] * len(texts)
         responses = {}
         for row, text in enumerate(texts):
-            if text is not None and not self._hangs:
+            if text is not None:
                 problem = self._sample[row]
                 # There is no tokenizer, so bytes stand in for token ids.
                 token_ids = list(text.encode(errors="replace"))
@@ -100,7 +99,6 @@ class _TrialRunner:
             failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
             if failures and name not in self._rewarder.graders:
                 self.failures.setdefault(name, failures[0].reason.rstrip())
-                self._hangs |= sum(failure.timed_out for failure in failures) == len(outcomes)
         for index, row in enumerate(responses):
             if self._graders_only:
                 # Unweighted, since a grader with weight 0 still decides accuracy.

@@ -141,9 +141,7 @@ def _are_phrases(reference: str, candidate: str) -> bool:
     if re.search(r"[\\^_+*/=<>{}\[\]!|]|(?<![^\W\d_])-|-(?![^\W\d_]{2})", text):
         return False
     tokens = re.findall(rf"(?<!\w){_LETTERS}+(?!\w)", _MATH_WORDS.sub("", text))
-    if _WORDS.fullmatch(reference) or _WORDS.fullmatch(candidate):
-        return True
-    return any(_WORDS.fullmatch(token) for token in tokens)
+    return any(map(_WORDS.fullmatch, [reference, candidate, *tokens]))
 
 
 def _phrases(text: str) -> list[str]:

@@ -1,7 +1,7 @@
 """Plain numbers, as exact fractions: reading and comparing them."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 
 MAGNITUDES: dict[str, int | Fraction] = {"dozen": 12, "hundred": 100, "thousand": 10**3, "million": 10**6}
@@ -48,9 +48,6 @@ class Number:
     has_decimals: bool = False
     """Such a number may have been rounded."""
     is_percent: bool = False
-
-    def times(self, factor: Fraction) -> "Number":
-        return replace(self, value=self.value * factor)
 
 
 def read_number(text: str) -> Number | None:

@@ -37,7 +37,7 @@ class Quantity:
     @property
     def number(self) -> numerals.Number | None:
         number = numerals.read_number(self.text)
-        return number.times(self.magnitude) if number else None
+        return replace(number, value=number.value * self.magnitude) if number else None
 
     @property
     def stated_unit(self) -> str:

@@ -154,10 +154,7 @@ class Rewarder:
         columns = column_names(response.problem for response in responses)
         batch = Batch(responses, self._trainer_state(0), columns, is_trial=True)
         names = self.graders if graders_only else self._scorers
-        table = {name: _wait(self._scorers[name].submit(batch)) for name in names}
-        for scorer in self._user_scorers.values():
-            scorer.try_again()
-        return table
+        return {name: _wait(self._scorers[name].submit(batch)) for name in names}
 
     def weighted_sum(self, table: OutcomeTable, index: int) -> float:
         """One response's reward. A sum that lacks a failed reward cannot be compared with others, so it is NaN."""

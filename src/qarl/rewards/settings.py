@@ -10,13 +10,13 @@ from qarl.settings import Incidental, OneOrMore, Settings
 from qarl.user_code import function_text, is_function_text
 
 GRADERS = ("math", "choice")
-_MAX_WEIGHT = 1e30
+_Weight = Annotated[float, Field(ge=-1e30, le=1e30)]  # Beyond this, sums could overflow.
 
 
 class RewardSettings(Settings):
     reward: OneOrMore[str | Callable[..., Any]] = Field(["math"], min_length=1)
     """`math`, `choice`, FILE.py:FUNCTION or MODULE:FUNCTION, with TRL's or verl's signature. Several are summed."""
-    reward_weights: OneOrMore[float] = Field([])
+    reward_weights: OneOrMore[_Weight] = Field([])
     """One weight for each reward. Without them, each has weight 1."""
     reward_kwargs: dict[str, Any] = Field({})
     """Further arguments for your reward functions, as a JSON object. It is verl's `reward_kwargs`."""
@@ -44,13 +44,6 @@ class RewardSettings(Settings):
             if isinstance(reward, str) and reward not in GRADERS and not is_function_text(reward):
                 raise ValueError("a reward is math, choice or FILE.py:FUNCTION")
         return rewards
-
-    @field_validator("reward_weights")
-    @classmethod
-    def _reward_weights_cannot_overflow(cls, weights: list[float]) -> list[float]:
-        if any(abs(weight) > _MAX_WEIGHT for weight in weights):
-            raise ValueError(f"a weight must be within ±{_MAX_WEIGHT:g}")
-        return weights
 
     @field_validator("reward_kwargs", mode="before")
     @classmethod
