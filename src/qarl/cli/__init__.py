@@ -32,10 +32,14 @@ class _Parser(argparse.ArgumentParser):
         if not word.startswith("--"):
             self.error(f"{word} was not expected")
         given = word.partition("=")[0]
-        known = [option[2:].replace("-", "_") for option in self._option_string_actions if option.startswith("--")]
-        if close := closest(given[2:].replace("-", "_"), known):
+        known = [_setting_name(option) for option in self._option_string_actions if option.startswith("--")]
+        if close := closest(_setting_name(given), known):
             raise QarlError(f"there is no flag {given}. Did you mean {flag(close)}?")
         self.error(f"there is no flag {given}")
+
+
+def _setting_name(option: str) -> str:
+    return option.removeprefix("--").replace("-", "_")
 
 
 def main(argv: list[str] | None = None) -> int:

@@ -4,6 +4,7 @@ import argparse
 import json
 import os
 import platform
+from contextlib import suppress
 from dataclasses import asdict
 from importlib import metadata
 from typing import Any
@@ -32,10 +33,7 @@ def run(args: argparse.Namespace) -> int:
     facts = _facts(select_kernels(device))
     if not args.json:
         # The facts come first, so that a report has them even if a kernel takes the process down.
-        for name, value in facts.items():
-            text = ", ".join(f"{key} {each}" for key, each in value.items()) if isinstance(value, dict) else value
-            if text:
-                print(printable(f"{name.replace('_', ' '):16} {text}"))
+        _show_facts(facts)
         print(f"\n{'scheme':8}{'mismatch':>10}{'GEMM error':>12}{'model error':>13}  result", flush=True)
     checks = {}
     for scheme in SCHEMES:
@@ -53,6 +51,14 @@ def run(args: argparse.Namespace) -> int:
     return 0 if ok else 1
 
 
+def _show_facts(facts: dict[str, Any]) -> None:
+    for name, value in facts.items():
+        if isinstance(value, dict):
+            value = ", ".join(f"{key} {item}" for key, item in value.items())
+        if value:
+            print(printable(f"{name.replace('_', ' '):16} {value}"))
+
+
 def _facts(kernels: Kernels) -> dict[str, Any]:
     return {
         "kernels": kernels.name,
@@ -61,21 +67,23 @@ def _facts(kernels: Kernels) -> dict[str, Any]:
         "instruction_set": kernels.instruction_set,
         "threads": torch.get_num_threads(),
         "platform": platform.platform(),
-        "versions": {"python": platform.python_version()}
-        | {name: version for name in _PACKAGES if (version := _version(name))}
-        | ({"cuda": torch.version.cuda} if torch.version.cuda else {}),
+        "versions": _versions(),
         "environment": {name: os.environ[name] for name in _VARIABLES if name in os.environ},
     }
 
 
-def _version(package: str) -> str | None:
-    try:
-        return metadata.version(package)
-    except metadata.PackageNotFoundError:
-        return None
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    if torch.version.cuda:
+        versions["cuda"] = torch.version.cuda
+    return versions
 
 
 def _row(scheme: str, check: Check) -> str:
     figures = (check.mismatch, check.gemm_error, check.model_error)
     mismatch, gemm, model = ("-" if figure is None else f"{figure:.2g}" for figure in figures)
-    return f"{scheme:8}{mismatch:>10}{gemm:>12}{model:>13}  {check.status}{': ' + check.reason if check.reason else ''}"
+    result = f"{check.status}: {check.reason}" if check.reason else check.status
+    return f"{scheme:8}{mismatch:>10}{gemm:>12}{model:>13}  {result}"

@@ -53,20 +53,30 @@ def _describe(result: dict[str, Any]) -> Iterator[str]:
         for name, row in schemes.items():
             rows.append([name, f"{row['kl_from_bf16']:.3g}", f"{row['kl_without_calibration']:.3g}"])
         yield "KL from bf16:\n" + table([["scheme", "calibrated", "--calibration none"], *rows])
-    rows = [
-        [name, f"{span['first']}-{span['last']}", *_figures(span)]
-        for name, row in schemes.items()
-        for span in row["by_position"]
-    ]
-    yield table([["", "position in", *_HEADINGS[0]], ["scheme", "response", *_HEADINGS[1]], *rows])
-    routed = {name: shares for name, row in schemes.items() if (shares := row["routed_differently"])}
-    if routed:
-        rows = [[name, f"{each['tokens']:.1%}", f"{each['token_layer_pairs']:.1%}"] for name, each in routed.items()]
-        yield "Routed differently by a bf16 learner:\n" + table([["scheme", "tokens", "token-layer pairs"], *rows])
+    yield _by_position(schemes)
+    if any(row["routed_differently"] for row in schemes.values()):
+        yield "Routed differently by a bf16 learner:\n" + _routing(schemes)
+
+
+def _by_position(schemes: dict[str, Any]) -> str:
+    rows = [["", "position in", *_HEADINGS[0]], ["scheme", "response", *_HEADINGS[1]]]
+    for name, row in schemes.items():
+        for span in row["by_position"]:
+            rows.append([name, f"{span['first']}-{span['last']}", *_figures(span)])
+    return table(rows)
+
+
+def _routing(schemes: dict[str, Any]) -> str:
+    rows = [["scheme", "tokens", "token-layer pairs"]]
+    for name, row in schemes.items():
+        if shares := row["routed_differently"]:
+            rows.append([name, f"{shares['tokens']:.1%}", f"{shares['token_layer_pairs']:.1%}"])
+    return table(rows)
 
 
 def _figures(row: dict[str, Any]) -> list[str]:
-    gaps = [
-        (row[learner] or {}).get(key) for learner in ("aligned_learner", "bf16_learner") for key in ("max_abs", "kl")
-    ]
-    return ["-" if value is None else f"{value:.3g}" for value in (row["kl_from_bf16"], *gaps)]
+    values = [row["kl_from_bf16"]]
+    for learner in ("aligned_learner", "bf16_learner"):
+        gap = row[learner] or {}
+        values += [gap.get("max_abs"), gap.get("kl")]
+    return ["-" if value is None else f"{value:.3g}" for value in values]

@@ -9,8 +9,11 @@ from qarl.text import printable
 def table(rows: Sequence[Sequence[str]]) -> str:
     """The first column is aligned left, and the others right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in rows)
-    return "\n".join("  ".join(line).rstrip() for line in lines)
+    lines = []
+    for name, *figures in rows:
+        cells = [name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]
+        lines.append("  ".join(cells).rstrip())
+    return "\n".join(lines)
 
 
 def show(*paragraphs: str) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,9 +16,16 @@ ITERATIONS = 5
 COEFFICIENTS = (3.4445, -4.7750, 2.0315)
 """Keller Jordan's quintic, as in `torch.optim.Muon`."""
 ADAMW_RMS = 0.2
+"""The typical size of AdamW's update. Matching it lets one learning rate serve both."""
 CPU_CHUNK_ELEMENTS = 1 << 22
 GPU_CHUNK_ELEMENTS = 1 << 26
 STRIP_ROWS = 144
+
+
+class _Matrix(NamedTuple):
+    parameter: Tensor
+    grad: Tensor
+    momentum: Tensor
 
 
 def muon_update(
@@ -32,33 +40,45 @@ def muon_update(
     ranks: Ranks = ALONE,
 ) -> None:
     """Update this rank's rows of `parameters` and `momenta` in place. Matrices of one shape go together, in chunks."""
-    heights = map(sum, zip(*ranks.gather([len(parameter) for parameter in parameters]), strict=True))
-    by_shape: dict[tuple[int, int, Ranks], list[tuple[Tensor, ...]]] = defaultdict(list)
-    for height, *tensors in zip(heights, parameters, grads, momenta, strict=True):
-        if tensors[0].ndim == 2:
-            by_shape[height, tensors[0].shape[1], ranks].append(tuple(tensors))
-        elif len(tensors[0]):
-            # A stack's rows are whole experts, so they need no other rank.
-            by_shape[tensors[0].shape[1], tensors[0].shape[2], ALONE] += zip(*tensors, strict=True)
-
     grad_share = (1 - MOMENTUM) * grad_multiplier
-    for (height, width, holders), matrices in by_shape.items():
-        first = matrices[0][0]
-        size = holders.size * max((CPU_CHUNK_ELEMENTS if first.is_cpu else GPU_CHUNK_ELEMENTS) // (height * width), 1)
-        workspace = first.new_empty((min(size, len(matrices)), *first.shape))
+    for (height, width, holders), matrices in _by_shape(parameters, grads, momenta, ranks).items():
+        first = matrices[0].parameter
+        most_elements = CPU_CHUNK_ELEMENTS if first.is_cpu else GPU_CHUNK_ELEMENTS
+        chunk_size = holders.size * max(most_elements // (height * width), 1)
+        workspace = first.new_empty((min(chunk_size, len(matrices)), *first.shape))
         step_size = lr * ADAMW_RMS * math.sqrt(max(height, width))
-        for start in range(0, len(matrices), size):
-            chunk = matrices[start : start + size]
+        for start in range(0, len(matrices), chunk_size):
+            chunk = matrices[start : start + chunk_size]
             directions = workspace[: len(chunk)]
-            for direction, (_, grad, momentum) in zip(directions, chunk, strict=True):
-                direction.copy_(momentum).mul_(MOMENTUM).add_(grad, alpha=grad_share)
-                momentum.copy_(direction)
-                direction.mul_(MOMENTUM).add_(grad, alpha=grad_share)
+            for direction, matrix in zip(directions, chunk, strict=True):
+                # The momentum is stored in bf16, so update it in the fp32 workspace. Then take Nesterov's look ahead.
+                direction.copy_(matrix.momentum).mul_(MOMENTUM).add_(matrix.grad, alpha=grad_share)
+                matrix.momentum.copy_(direction)
+                direction.mul_(MOMENTUM).add_(matrix.grad, alpha=grad_share)
             updates = _orthogonalize_rows(directions, height, holders, dtype)
-            for update, (parameter, _, _) in zip(updates, chunk, strict=True):
+            for update, matrix in zip(updates, chunk, strict=True):
                 if weight_decay:
-                    parameter.mul_(1 - lr * weight_decay)
-                parameter.add_(update, alpha=-step_size)
+                    matrix.parameter.mul_(1 - lr * weight_decay)
+                matrix.parameter.add_(update, alpha=-step_size)
+
+
+def _by_shape(
+    parameters: Sequence[Tensor], grads: Sequence[Tensor], momenta: Sequence[Tensor], ranks: Ranks
+) -> dict[tuple[int, int, Ranks], list[_Matrix]]:
+    """The matrices, by their whole height, their width, and the ranks that hold their rows."""
+    rows_on_each_rank = ranks.gather([len(parameter) for parameter in parameters])
+    by_shape = defaultdict(list)
+    for index, parameter in enumerate(parameters):
+        grad, momentum = grads[index], momenta[index]
+        if parameter.ndim == 2:
+            height = sum(rows[index] for rows in rows_on_each_rank)
+            by_shape[height, parameter.shape[1], ranks].append(_Matrix(parameter, grad, momentum))
+            continue
+        # Experts are sharded whole, so they need no other rank.
+        _, height, width = parameter.shape
+        for expert in range(len(parameter)):
+            by_shape[height, width, ALONE].append(_Matrix(parameter[expert], grad[expert], momentum[expert]))
+    return by_shape
 
 
 def _orthogonalize_rows(own: Tensor, height: int, ranks: Ranks, dtype: torch.dtype) -> Tensor:
@@ -66,11 +86,16 @@ def _orthogonalize_rows(own: Tensor, height: int, ranks: Ranks, dtype: torch.dty
     if ranks.size == 1:
         return orthogonalize(own, dtype)
     count, rows, _ = own.shape
-    most_rows = -(-height // ranks.size)
-    padded = F.pad(own.to(dtype), (0, 0, 0, most_rows - rows, 0, -count % ranks.size))
-    whole = ranks.exchange(padded.unflatten(0, (ranks.size, -1))).transpose(0, 1).flatten(1, 2)
+    # Pad, so that every rank sends equally many matrices of equally many rows.
+    missing_rows = math.ceil(height / ranks.size) - rows
+    missing_matrices = -count % ranks.size
+    padded = F.pad(own.to(dtype), (0, 0, 0, missing_rows, 0, missing_matrices))
+
+    by_owner = padded.unflatten(0, (ranks.size, -1))
+    whole = ranks.exchange(by_owner).transpose(0, 1).flatten(1, 2)
     whole[:, :height] = orthogonalize(whole[:, :height], dtype)
-    return ranks.exchange(whole.unflatten(1, (ranks.size, -1)).transpose(0, 1)).flatten(0, 1)[:count, :rows]
+    by_holder = whole.unflatten(1, (ranks.size, -1)).transpose(0, 1)
+    return ranks.exchange(by_holder).flatten(0, 1)[:count, :rows]
 
 
 def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
@@ -84,7 +109,8 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype) -> Tensor:
     tall = matrices.shape[1] > short
     stay_on_gram = dtype.itemsize >= 4 and long >= 1.25 * short
     x = (matrices / torch.linalg.matrix_norm(matrices, keepdim=True).clamp(min=1e-7)).to(dtype)
-    for iterations in [ITERATIONS] if stay_on_gram else [1] * ITERATIONS:
+    iterations_per_gram = [ITERATIONS] if stay_on_gram else [1] * ITERATIONS
+    for iterations in iterations_per_gram:
         gram = _symmetric_product(x.mT, x) if tall else _symmetric_product(x, x.mT)
         total = factor = _polynomial(gram)
         for _ in range(iterations - 1):

@@ -39,5 +39,7 @@ class OptimizerSettings(Settings):
         if not self.decay_steps:
             return self.lr
         done = min((step - 1 - self.warmup_steps) / self.decay_steps, 1.0)
-        left = (1 + math.cos(math.pi * done)) / 2 if self.decay_shape == "cosine" else 1 - done
+        left = 1 - done
+        if self.decay_shape == "cosine":
+            left = (1 + math.cos(math.pi * done)) / 2
         return self.min_lr + (self.lr - self.min_lr) * left

@@ -98,8 +98,12 @@ def sync(path: Path) -> None:
 
 def numbered(folder: Path, suffix: str = "") -> dict[int, Path]:
     """The entries that `step_name` named, by rising step."""
-    names = {path: path.name.removeprefix("step-").removesuffix(suffix) for path in folder.glob(f"step-*{suffix}")}
-    return dict(sorted((int(name), path) for path, name in names.items() if name.isdecimal()))
+    by_step = {}
+    for path in sorted(folder.glob(f"step-*{suffix}")):
+        number = path.name.removeprefix("step-").removesuffix(suffix)
+        if number.isdecimal():
+            by_step[int(number)] = path
+    return dict(sorted(by_step.items()))
 
 
 def step_name(step: int, suffix: str = "") -> str:

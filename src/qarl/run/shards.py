@@ -39,18 +39,21 @@ def shard_reader(folder: Path) -> Callable[[Mapping[str, Tensor]], None]:
 
 
 def _file_numbers(tensors: Mapping[str, Tensor], ranks: Ranks) -> dict[str, int]:
-    numbers, number, size = {}, 1, 0
+    """Which of a rank's files each tensor goes into."""
+    numbers = {}
+    number, size = 1, 0
     for name, tensor in tensors.items():
         own = tensor.numel() * tensor.element_size() // ranks.size
         if size and size + own > SHARD_BYTES:
             number, size = number + 1, 0
-        numbers[name], size = number, size + own
+        numbers[name] = number
+        size += own
     return numbers
 
 
 @contextmanager
 def _plain_errors() -> Iterator[None]:
-    """The library wraps whatever any rank raised, a full disk and Ctrl-C too."""
+    """Raise the original error. torch wraps whatever any rank raised, even a full disk or Ctrl-C."""
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "torch.distributed is disabled")
