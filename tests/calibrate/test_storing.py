@@ -70,6 +70,7 @@ def test_a_run_keeps_its_codes_on_another_machine(outlier_model, tmp_path, monke
 
     policy, learner = qarl.load(run), qarl.Learner(run)
     assert same_policy(learner.policy, policy)
+    assert same_policy(qarl.load(run / "model", settings["scheme"], calibration="auto"), policy)
     saved = learner.save(tmp_path / "saved")
     assert same_policy(qarl.load(saved), policy)
     assert same_policy(qarl.Learner(saved).policy, policy)

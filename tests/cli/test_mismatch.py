@@ -87,10 +87,10 @@ def test_at_most_two_models_are_held_without_help_from_the_collector(tiny_model,
     alive, counts = weakref.WeakSet(), []
 
     class Counted(scheme_costs.Transformer):
-        def __init__(self, *arguments):
+        def __init__(self, *arguments, **keywords):
             alive.add(self)
             counts.append(len(alive))
-            super().__init__(*arguments)
+            super().__init__(*arguments, **keywords)
 
     monkeypatch.setattr(scheme_costs, "Transformer", Counted)
     gc.disable()

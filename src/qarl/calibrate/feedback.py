@@ -11,7 +11,7 @@ from qarl.quant.formats import INT4, OFFSET_UNIT, QuantizedWeight, dequantize, q
 # The errors of a block of columns reach all later columns in one product.
 _BLOCK = 64
 # What is added to the covariance's diagonal, as shares of each entry and of the median entry.
-_DAMPING = 0.1
+_DAMPING = 0.05
 _MEDIAN_DAMPING = 0.01
 # No token counts as more than this many times the size of the median one.
 _LARGEST_TOKEN = 3

@@ -24,7 +24,7 @@ from qarl.settings import user_path
 logger = logging.getLogger(__name__)
 
 # Raise this when calibration changes, so that older cache entries are not used.
-_METHOD = 1
+_METHOD = 2
 
 
 def with_checksum(tensors: dict[str, Tensor]) -> Calibration:

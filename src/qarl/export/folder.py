@@ -79,7 +79,8 @@ def export(
             source = chosen_model()
             plan = _plan(source, settings, trained)
             kernels = select_kernels()
-            rounder = Rounder(source.config, kernels, source, find_calibration(source, settings, kernels, run))
+            calibration = find_calibration(source, settings, kernels, run if trained else None)
+            rounder = Rounder(source.config, kernels, source, calibration)
             write_compressed(draft, source, plan, rounder, plain_experts)
         write_card(draft, inherited(model, PROMPT_SETTINGS, {}))
 

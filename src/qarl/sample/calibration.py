@@ -20,16 +20,16 @@ from qarl.model.plan import Plan, make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.settings import QuantSettings
-from qarl.run.identity import stored_settings
+from qarl.run.identity import CONFIG, RECORD, stored_settings
 from qarl.sample.generate import generate
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import EngineSettings
-from qarl.settings import only, user_path
+from qarl.settings import only
 
 logger = logging.getLogger(__name__)
 
 # How many tokens the model writes, for each channel of its hidden state. A covariance needs more than sizes do.
-_TOKENS_TO_SMOOTH = 2
+_TOKENS_TO_SMOOTH = 1
 _TOKENS_TO_FEED_BACK = 10
 _MOST_TOKENS = 8192
 
@@ -45,7 +45,7 @@ def find_calibration(
     if not any(is_smoothed(plan[name]) or takes_feedback(plan[name]) for name in config.projections):
         return Calibration()
 
-    run = run or user_path(folder.name)
+    run = run or _run_of(folder)
     whole = Calibration()
 
     def find() -> None:
@@ -55,6 +55,13 @@ def find_calibration(
     # Only the first rank looks, since another machine's calibration would differ by rounding.
     ranks.on_first(find)
     return whole.shared(ranks, kernels.device)
+
+
+def _run_of(folder: ModelFolder) -> Path:
+    """A run keeps its calibration beside its model/, and a saved learner in the model's own folder."""
+    path = folder.path
+    is_in_run = path.name == "model" and (path.parent / CONFIG).exists() and not (path / RECORD).exists()
+    return path.parent if is_in_run else path
 
 
 def _has_copy(run: Path, config: ModelConfig, plan: Plan) -> bool:
@@ -86,7 +93,8 @@ def _write_texts(folder: ModelFolder, plan: Plan, kernels: Kernels) -> list[list
     tokens_per_channel = _TOKENS_TO_FEED_BACK if needs_covariance else _TOKENS_TO_SMOOTH
     num_tokens = min(tokens_per_channel * config.hidden_size, _MOST_TOKENS)
 
-    room = config.max_positions // 2
+    # The longest prompt, and the longest response. A narrow model needs little text.
+    room = min(config.max_positions // 2, config.hidden_size // 4)
     prompts = [ids[:room] for ids in _prompts(folder)]
     length = min(math.ceil(num_tokens / len(prompts)), room)
     sampling = Sampling.parse({"max_new_tokens": length, "ignore_eos": True})
