@@ -1,3 +1,4 @@
+import gc
 import json
 import logging
 import math
@@ -18,6 +19,7 @@ from training.runs import HELD_OUT, PROBLEMS, metrics, responses, reward, train,
 import qarl
 from qarl.learn.objectives import OBJECTIVES
 from qarl.learn.optimizer import Optimizer
+from qarl.learn.state import LearnerState
 from qarl.model.transformer import Transformer
 from qarl.training import memory
 from qarl.training.advice import Adviser
@@ -297,3 +299,17 @@ def test_a_leap_of_entropy_is_a_collapse_and_a_steady_fall_is_not(caplog, entrop
     for step, entropy in enumerate(entropies, start=1):
         adviser.watch({"step": step, "entropy": entropy} | healthy)
     assert ["collapsed at step 3" in message for message in caplog.messages] == [True] * collapses
+
+
+def test_a_finished_run_frees_its_learner_without_help_from_the_collector(tiny_model, tmp_path):
+    def learners():
+        return sum(type(each) is LearnerState for each in gc.get_objects())
+
+    gc.collect()
+    before = learners()
+    gc.disable()
+    try:
+        train(tiny_model(), tmp_path, steps=1)
+        assert learners() == before
+    finally:
+        gc.enable()

@@ -93,7 +93,9 @@ def load_and_train(
             write_copy(folder.path, calibration, model.config, ranks)
         sampler.load(learner.state.version)
         with run.going():
-            rewarder.interrupted = lambda: run.stop.signal is not None
+            # The rewarder must not refer to the run: that cycle would keep the learner's memory after the run.
+            stop = run.stop
+            rewarder.interrupted = lambda: stop.signal is not None
             run_loop(run, dataset, sampler, collector, learner, advantage, objective, settings.optimizer.lr_at)
     return evaluator.examples
 
