@@ -55,7 +55,8 @@ def dropped(log_ratios: Sequence[float], width: float) -> float:
 
 
 def _ratios(scheme: str, rate: float) -> Result:
-    name, quantization = length_name(scheme, rate), comparison.SCHEMES.get(scheme, {"scheme": scheme})
+    name = length_name(scheme, rate)
+    quantization = comparison.SCHEMES.get(scheme, {"scheme": scheme}) | comparison.PLAIN
     discard(name)
     settings = {"lr": rate, "updates_per_step": 1, "eval_data": None, "save_every": 0, "out": WORK / name}
     train = partial(qarl.train, "quickstart", **quantization, **comparison.PROMPT, **settings)

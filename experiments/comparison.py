@@ -16,6 +16,8 @@ from experiments.measure import Row, discard, model_of, problems, score, train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = {"system_prompt": "Be brief."}
+# The comparison is of the paper's methods, which round to nearest.
+PLAIN = {"calibration": "none"}
 MAX_NEW_TOKENS = 16
 SHARED = {"steps": 20, "prompts_per_step": 8, "samples_per_prompt": 8, "updates_per_step": 2}
 SCHEMES: dict[str, dict[str, Any]] = {"bf16": {"scheme": "bf16"}, "w4a16": {"scheme": "w4a16", "group_size": 32}}
@@ -74,12 +76,12 @@ def _problems() -> dict[str, list[Row]]:
 
 
 def trained(name: str, **settings: Any) -> Result:
-    shared = {"model": MODEL, "max_new_tokens": MAX_NEW_TOKENS, **PROMPT, **SHARED}
+    shared = {"model": MODEL, "max_new_tokens": MAX_NEW_TOKENS, **PROMPT, **PLAIN, **SHARED}
     return train(name, data=_problems()["training"], **shared | settings)
 
 
 def scored(model: Any, scheme: str, part: str, samples: int) -> Result:
-    return score(qarl.load(model, **SCHEMES[scheme], **PROMPT), _problems()[part], samples, MAX_NEW_TOKENS)
+    return score(qarl.load(model, **SCHEMES[scheme], **PLAIN, **PROMPT), _problems()[part], samples, MAX_NEW_TOKENS)
 
 
 def tested(model: Any) -> Result:

@@ -72,7 +72,7 @@ def _problems(where: str) -> list[Row]:
 
 
 def _run() -> Result:
-    return train(RUN, "word-problems", data=_mawps())
+    return train(RUN, "word-problems", data=_mawps(), calibration="none")
 
 
 def _kinds() -> Result:
@@ -87,7 +87,7 @@ def _control(who: str, where: str) -> Result:
     if who == "trained" and not model_of(RUN).exists():
         _run()
     model = model_of(RUN) if who == "trained" else RECIPE["model"]
-    policy = qarl.load(model, RECIPE["scheme"], system_prompt=SYSTEM_PROMPTS[who])
+    policy = qarl.load(model, RECIPE["scheme"], calibration="none", system_prompt=SYSTEM_PROMPTS[who])
     rollouts = policy.generate([row["prompt"] for row in rows], samples=1, max_new_tokens=LONG, temperature=0)
     decode, limit = (
         partial(AutoTokenizer.from_pretrained(model).decode, skip_special_tokens=True),
