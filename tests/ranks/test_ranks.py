@@ -25,10 +25,12 @@ USUAL |= {"calibration": "auto"}
 # Responses then end after 1 to 24 tokens.
 UNEVEN = {"stop": list(string.ascii_lowercase), "max_new_tokens": 24, "micro_batch_tokens": 40, "prompts_per_step": 4}
 TWO_TO_LEARN = {"reward": reward("one_group_differs"), "prompts_per_step": 8, "samples_per_prompt": 2}
+# By chance, a single group's parities could all be equal.
+ONE_GROUP = {"reward": reward("every_other"), "prompts_per_step": 1}
 CASES = {
     "dense": ("llama", {}, UNEVEN | {"eval_data": HELD_OUT[:2], "eval_temperature": 1.0, "eval_samples": 2}),
     # Of three ranks, the last gets no expert, and two get no prompt.
-    "experts": ("qwen3_moe", {"num_experts": 4}, {"scheme": "w4a16", "optimizer": "muon", "prompts_per_step": 1}),
+    "experts": ("qwen3_moe", {"num_experts": 4}, ONE_GROUP | {"scheme": "w4a16", "optimizer": "muon"}),
     "one-has-nothing": ("llama", {}, TWO_TO_LEARN | {"optimizer": "muon"}),
 }
 MORE_CASES = {
