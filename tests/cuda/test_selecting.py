@@ -77,7 +77,10 @@ def test_fp8_is_refused_on_a_card_without_it(tiny_model, machine, monkeypatch, c
     for settings in ({"scheme": "fp8"}, {"head_scheme": "fp8"}):
         with pytest.raises(QarlError, match="Use w8a8"):
             qarl.load(model, **settings)
+    # The stand-in card runs nothing, so the doctor's other checks go to the CPU.
+    check = doctor.check_scheme
     monkeypatch.setattr(doctor, "SCHEMES", ["fp8"])
+    monkeypatch.setattr(doctor, "check_scheme", lambda on, name, **k: check(on if name == "fp8" else "cpu", name, **k))
     assert cli.main(["doctor", "--json"]) == 0
     assert json.loads(capsys.readouterr().out)["schemes"]["fp8"]["status"] == "unsupported"
     machine((8, 9))

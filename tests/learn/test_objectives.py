@@ -53,7 +53,8 @@ def one_response(advantage, log_ratios, log_gaps=0.0, log_reference_ratios=0.0):
 
 
 def rows(responses, index):
-    return Responses(*(getattr(responses, field.name)[index] for field in fields(Responses)))
+    tensors = {name: value[index] for name, value in vars(responses).items() if torch.is_tensor(value)}
+    return replace(responses, **tensors)
 
 
 def loss_and_gradient(objective, responses, normalizer=None):

@@ -42,7 +42,7 @@ def command(out, number=None, event=None, path=None):
 
 if __name__ == "__main__":
     importlib.import_module("qarl.training.assemble")
-    ModelFolder(sys.argv[sys.argv.index("--model") + 1]).decode([])
+    ModelFolder(sys.argv[sys.argv.index("--model") + 1]).tokenizer.decode([])
     for name in sys.argv[2].split():
         out, (*moment, code) = Path(sys.argv[1], name), MOMENTS[name]
         assert command(out, *moment) == code, moment

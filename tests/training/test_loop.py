@@ -200,10 +200,11 @@ def test_equal_rewards_change_nothing_and_bring_one_warning(tiny_model, tmp_path
         ({"groups/informative": 0, "response/truncated": 1}, "--max-new-tokens"),
         ({"band/dropped_later": 0.9}, "--tbpo-eps-high"),
         ({"updates/skipped": 1}, "not finite"),
+        ({"weights/flipped": 0}, "--calibration auto"),
     ],
 )
 def test_each_symptom_gets_its_advice_once(caplog, symptom, advice):
-    healthy = {"groups/informative": 0.5, "response/truncated": 0.1, "band/dropped_later": None}
+    healthy = {"groups/informative": 0.5, "response/truncated": 0.1, "band/dropped_later": None, "weights/flipped": 0.1}
     adviser = Adviser()
     for step in range(1, 10):
         adviser.watch({"step": step, "updates/applied": 1, "updates/skipped": 0} | healthy | symptom)
@@ -295,6 +296,7 @@ def test_a_collapse_is_named_when_it_happens(tiny_model, tmp_path, caplog, lr):
 )
 def test_a_leap_of_entropy_is_a_collapse_and_a_steady_fall_is_not(caplog, entropies, collapses):
     healthy = {"groups/informative": 0.5, "band/dropped_later": None, "updates/applied": 1, "updates/skipped": 0}
+    healthy |= {"weights/flipped": 0.1}
     adviser = Adviser()
     for step, entropy in enumerate(entropies, start=1):
         adviser.watch({"step": step, "entropy": entropy} | healthy)

@@ -43,13 +43,9 @@ class ModelFolder:
     def save_tokenizer(self, out: Path) -> None:
         self._loaded_tokenizer.save(out)
 
-    def decode(self, ids: list[int]) -> str:
-        """Special tokens, and ids that the tokenizer does not have, give no text."""
-        return self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-
     @cached_property
     def special_tokens(self) -> dict[str, int]:
-        """The ids of the tokens that `decode` leaves out, by their text."""
+        """The ids of the tokens that a response's text leaves out, by their names."""
         added_tokens = self.tokenizer.added_tokens_decoder
         return {token.content: id for id, token in added_tokens.items() if token.special}
 
