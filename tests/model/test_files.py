@@ -19,6 +19,8 @@ from qarl.kernels.select import select_kernels
 from qarl.model import saving
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Masters
+from qarl.sample.detokenizer import Detokenizer
+from qarl.sample.sampling import Sampling
 
 EMBEDDING, HEAD, NORM = "model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"
 
@@ -158,7 +160,7 @@ def test_every_files_end_tokens_count(folder):
 def test_decoding_gives_the_text_as_it_was_written(folder):
     edit_json(folder / "tokenizer_config.json", clean_up_tokenization_spaces=True)
     opened, text = ModelFolder(folder), "x = 1 . 5 , is n't é"
-    assert opened.decode([260, *opened.tokenizer.encode(text), END, 268]) == text
+    assert Detokenizer(opened).text([260, *opened.tokenizer.encode(text), END, 268], Sampling()) == text
 
 
 def with_peak(function):
