@@ -28,7 +28,7 @@ def test_a_byte_level_tokenizer_keeps_its_spaces_under_a_wrong_label(folder, mon
 
     opened = ModelFolder(folder)
     assert opened.tokenizer.encode(TEXT) == expected
-    assert opened.decode(expected) == TEXT
+    assert opened.tokenizer.decode(expected) == TEXT
     assert (opened.end_tokens, opened.tokenizer.chat_template) == ({END}, TEMPLATE)
     assert "may lose text" not in caplog.text
 
