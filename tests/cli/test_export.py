@@ -16,6 +16,7 @@ from qarl.export.checkpoint import CheckpointModel
 from qarl.model import saving
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import pieces
+from qarl.quant.dither import dither
 from qarl.quant.formats import QuantizedWeight, dequantize
 from qarl.training.evaluator import Evaluator
 from qarl.training.run import TrainingRun
@@ -182,7 +183,8 @@ def test_weights_half_way_between_two_codes_round_as_they_did_in_training(tmp_pa
     weight[:, ::32] = top / 256
     model.save_pretrained(tmp_path / "model")
     tiny.make_tokenizer().save_pretrained(tmp_path / "model")
-    run, live = train(tmp_path / "model", tmp_path / "run", scheme=scheme, scale_rule="absmax", lr=1e-7, steps=1)
+    settings = {"scheme": scheme, "calibration": "none", "scale_rule": "absmax"}
+    run, live = train(tmp_path / "model", tmp_path / "run", lr=1e-7, steps=1, **settings)
     codes = dict(unpacked(live))["model.layers.0.mlp.down_proj"].unscaled()
     assert codes[0, 4:8].tolist() == ([16, 20, -20, 24] if scheme == "fp8" else [0, 2, -2, 4])
     assert_same_codes(export(run, tmp_path / "out", "compressed-tensors"), live)
@@ -195,10 +197,12 @@ def test_hf_is_the_masters_in_bf16_with_the_tokenizer_and_quantizes_to_the_same_
     assert len({path.stat().st_mode for path in out.iterdir()}) == 1
     masters = load_file(run / "model" / "model.safetensors")
     theirs, _ = load(out)
-    assert all(same_bits(theirs.get_parameter(name), value.bfloat16()) for name, value in masters.items())
+    assert all(same_bits(theirs.get_parameter(name), dither(value, name)) for name, value in masters.items())
     assert theirs.lm_head.weight is theirs.model.embed_tokens.weight
     assert transformers.AutoTokenizer.from_pretrained(out).chat_template == tiny.TEMPLATE
-    assert same_bits(*(qarl.load(model, "w8a8").logprobs(PROMPT, RESPONSE) for model in (out, run)))
+    # Neither of these schemes has a calibration of its own, which would depend on the weights that it was made on.
+    for scheme in ("bf16", "fp8"):
+        assert same_bits(*(qarl.load(model, scheme).logprobs(PROMPT, RESPONSE) for model in (out, run)))
 
 
 @pytest.mark.parametrize(

@@ -47,6 +47,7 @@ def test_the_kl_is_that_of_transformers_on_rounded_weights_in_any_chunks(tiny_mo
     monkeypatch.setattr(scheme_costs, "_LOGITS_PER_CHUNK", 7 * 269)
     path = tiny_model("llama")
     flags = ["--scheme", "w4a16", "--group-size", 16, "--unquantized", "down_proj", "--temperature", 0.7]
+    flags += ["--calibration", "none"]
     row = mismatch(capsys, path, "--data", one_prompt, "--max-new-tokens", 24, *flags)["schemes"]["w4a16"]
 
     [rollout] = qarl.load(path, "bf16").generate(["Count to ten."], 1, 24, 0.7)
@@ -98,7 +99,7 @@ def test_at_most_two_models_are_held_without_help_from_the_collector(tiny_model,
         mismatch(capsys, tiny_model("llama"), "--max-problems", 1, "--max-new-tokens", 2)
     finally:
         gc.enable()
-    assert counts == [1, 2, 2, 2, 2]
+    assert counts == [1] + [2] * 9
 
 
 def test_the_table_has_each_scheme_and_progress_goes_to_standard_error(tiny_model, capsys):

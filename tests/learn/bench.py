@@ -31,7 +31,10 @@ class Bench:
         return self.state.learner_model()
 
     def freshly_quantized(self):
-        return Transformer(Weights.quantize(self.folder.config, self.model.weights.plan, self.kernels, self.masters))
+        config, plan = self.folder.config, self.model.weights.plan
+        return Transformer(
+            Weights.quantize(config, plan, self.kernels, self.masters, calibration=self.state.calibration)
+        )
 
     def rollouts(self, lengths=LENGTHS):
         """Two for each prompt."""
@@ -63,6 +66,8 @@ class Bench:
 
     def gradient_of(self, loss):
         loss.backward()
+        for name, parameter in self.masters.parameters.items():
+            self.state.calibration.apply_factors(name, parameter.grad)
         gradient = self.gradient()
         for parameter in self.masters.parameters.values():
             parameter.grad.zero_()

@@ -21,7 +21,6 @@ from qarl.records import Rollout
 from qarl.run.shards import shard_reader
 
 USUAL = SHORT | {"data": PROBLEMS, "reward": reward("parity"), "steps": 1, "max_grad_norm": math.inf}
-USUAL |= {"calibration": "auto"}
 # Responses then end after 1 to 24 tokens.
 UNEVEN = {"stop": list(string.ascii_lowercase), "max_new_tokens": 24, "micro_batch_tokens": 40, "prompts_per_step": 4}
 TWO_TO_LEARN = {"reward": reward("one_group_differs"), "prompts_per_step": 8, "samples_per_prompt": 2}

@@ -81,7 +81,7 @@ def test_every_setting_of_load_is_either_read_or_refused(tiny_model, monkeypatch
 
 def test_a_run_folder_gives_its_trained_model_and_its_own_settings(tiny_model, tmp_path):
     own = {"scheme": "w4a8", "group_size": 16, "system_prompt": "Be brief"}
-    step = {"steps": 1, "lr": 1e-2, "prompts_per_step": 2, "samples_per_prompt": 4, "max_new_tokens": 4}
+    step = {"steps": 1, "lr": 1e-2, "prompts_per_step": 2, "samples_per_prompt": 8, "max_new_tokens": 4}
     run = qarl.train(model=tiny_model(), data="arithmetic", reward=parity, out=tmp_path / "run", **own, **step)
 
     def sample(model, **settings):

@@ -17,12 +17,6 @@ import qarl
 from qarl.cli import main
 from qarl.errors import QarlError, StepFailed
 from qarl.export.live import LiveExport
-from qarl.kernels.select import select_kernels
-from qarl.model.folder import ModelFolder
-from qarl.model.plan import make_plan
-from qarl.model.transformer import Transformer
-from qarl.model.weights import Weights
-from qarl.quant.settings import QuantSettings
 from qarl.sample.sampling import Sampling
 from qarl.training.settings import TrainSettings
 
@@ -71,10 +65,8 @@ def sample(sampler, prompts=PROMPTS, sampling=SAMPLING):
     ],
 )
 def test_a_live_model_gives_its_export_without_quantizing(tiny_model, tmp_path, monkeypatch, family, settings):
-    folder, out = ModelFolder(tiny_model(family)), exported(tiny_model(family), tmp_path, **settings)
-    model = Transformer(
-        Weights.quantize(folder.config, make_plan(folder.config, QuantSettings(**settings)), select_kernels(), folder)
-    )
+    out = exported(tiny_model(family), tmp_path, **settings)
+    model = qarl.load(tiny_model(family), **settings)._model()
     monkeypatch.setattr(model.kernels, "quantize", None)
     assert_same({name: tensor.cpu() for name, tensor in LiveExport(lambda: model.weights).tensors()}, out)
 

@@ -62,7 +62,13 @@ def checked_rollouts(monkeypatch):
 
     def checked(self, step, *arguments):
         sampled = states[-1].sampler_model()
-        fresh = Weights.quantize(sampled.config, sampled.weights.plan, sampled.kernels, states[-1].masters)
+        fresh = Weights.quantize(
+            sampled.config,
+            sampled.weights.plan,
+            sampled.kernels,
+            states[-1].masters,
+            calibration=states[-1].calibration,
+        )
         assert all(map(torch.equal, packed(sampled), packed(Transformer(fresh))))
         steps.append(step)
         return begin(self, step, *arguments)

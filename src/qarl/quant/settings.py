@@ -13,7 +13,7 @@ CacheName = Literal["bf16", "int8"]
 class QuantSettings(Settings):
     scheme: SchemeName = "w8a8"
     """The formats of weights and activations in the rollouts."""
-    calibration: Literal["auto", "none"] = "none"
+    calibration: Literal["auto", "none"] = "auto"
     """With auto, rounding is fitted to text that the model writes, and small updates reach the codes. With none, each
     weight is rounded to nearest."""
     group_size: Annotated[int, Field(gt=0, le=1024, multiple_of=8)] | None = None
