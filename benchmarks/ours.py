@@ -12,11 +12,15 @@ from typing import Any
 import qarl
 from benchmarks import workloads
 from benchmarks.peers.common import peak_memory_gib, report
-from qarl.quant.settings import CacheSettings
+
+
+def given(args: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of these settings that the command names. The others keep qarl's defaults."""
+    return {name: getattr(args, name) for name in names if getattr(args, name) is not None}
 
 
 def rollout(args: argparse.Namespace) -> dict[str, Any]:
-    policy = qarl.load(args.model, scheme=args.scheme, head_scheme=args.head_scheme, kv_cache=args.kv_cache)
+    policy = qarl.load(args.model, **given(args, "scheme", "head_scheme", "kv_cache"))
     work = workloads.rollout(args.batch, args.new_tokens, args.group)
     policy.generate(work.prompts[:1], samples=1, max_new_tokens=2)
     started = time.perf_counter()
@@ -45,10 +49,6 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
         try:
             qarl.train(
                 model=args.model,
-                scheme=args.scheme,
-                head_scheme=args.head_scheme,
-                kv_cache=args.kv_cache,
-                optimizer=args.optimizer,
                 data=data,
                 reward=workloads.parity_reward,
                 prompts_per_step=args.prompts,
@@ -57,6 +57,7 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
                 lr=workloads.LEARNING_RATE,
                 out=out,
                 callback=stop,
+                **given(args, "scheme", "head_scheme", "kv_cache", "backward", "optimizer"),
             )
         except _Measured as measured:
             metrics, seconds, peak = measured.args
@@ -123,10 +124,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=["rollout", "step"])
     parser.add_argument("--model", default=workloads.MODEL)
-    parser.add_argument("--scheme", default="w8a8")
-    parser.add_argument("--head-scheme", default="bf16")
-    parser.add_argument("--kv-cache", default=CacheSettings.parse({}).kv_cache)
-    parser.add_argument("--optimizer", default="adamw")
+    for setting in ("--scheme", "--head-scheme", "--kv-cache", "--backward", "--optimizer"):
+        parser.add_argument(setting, help="as in `qarl train`")
     parser.add_argument("--batch", type=int, default=workloads.PROMPTS * workloads.SAMPLES, help="of a rollout")
     parser.add_argument("--group", type=int, help="samples of each prompt in a rollout; by default set by --batch")
     parser.add_argument("--prompts", type=int, default=workloads.PROMPTS, help="of a step")

@@ -35,11 +35,17 @@ class Figure:
 def measure(command: str, avx2: bool) -> dict[str, Any] | None:
     """One process. None if it is a peer that is not installed."""
     module, *arguments = command.split()
+    folder = str(common.ROOT)
     if module == "ours":
         words = [sys.executable, "-m", "benchmarks.ours", *arguments]
+    elif module == "release":
+        words = [str(common.PYTHON), "-m", "benchmarks.ours", *arguments]
+        folder = common.prepared(common.RELEASE_SOURCE)
     else:
         words = [str(common.PYTHON), "-m", f"benchmarks.peers.{module}", *arguments, *["--avx2"] * avx2]
-    finished = subprocess.run(words, capture_output=True, text=True, cwd=common.ROOT)
+    # PYTHONPATH could put today's source in the release's place.
+    environment = os.environ if module == "ours" else {**os.environ, "PYTHONPATH": ""}
+    finished = subprocess.run(words, capture_output=True, text=True, cwd=folder, env=environment)
     if finished.returncode and module == "vllm_rollout" and "No module named" in finished.stderr:
         return None
     if finished.returncode:
@@ -63,18 +69,24 @@ def figure(runs: list[dict[str, Any]], key: str) -> Figure | None:
     return Figure(values) if values else None
 
 
+def speedup(ours: list[dict[str, Any]], peer: list[dict[str, Any]], key: str) -> Figure:
+    """A ratio for each round, of speeds or of times."""
+    ratios = [our_run[key] / peer_run[key] for our_run, peer_run in zip(ours, peer, strict=True)]
+    if key.endswith("per_second"):
+        return Figure(ratios)
+    return Figure([1 / ratio for ratio in ratios])
+
+
 def describe(name: str, suite: Suite, runs: dict[str, list[dict[str, Any]]]) -> list[str]:
     lines = [f"\n## {name}\n", f"| | {' | '.join(suite.columns)} |", "|---" * (1 + len(suite.columns)) + "|"]
     for label in suite.contenders:
         cells = [str(figure(runs[label], key) or "") if label in runs else "not installed" for key in suite.columns]
         lines.append(f"| {label} | {' | '.join(cells)} |")
     lines.append("")
-    key = suite.columns[0]
     for ours, peer in suite.ratios:
         if ours in runs and peer in runs:
-            rounds = Figure([a[key] / b[key] for a, b in zip(runs[ours], runs[peer], strict=True)])
-            speedup = Figure([1 / value for value in rounds.values]) if key.startswith("seconds") else rounds
-            lines.append(f"- {ours} against {peer}: {speedup} times as fast")
+            for key in suite.columns[: suite.compared]:
+                lines.append(f"- {ours} against {peer}, {key}: {speedup(runs[ours], runs[peer], key)} times as fast")
     for label, (first, *_) in runs.items():
         lines += [f"- {label}: {part} {share:.1%}" for part, share in first.get("shares", {}).items()]
     notes = {f"{run['peer']} {run['version']}: {run['note']}" for run, *_ in runs.values()}

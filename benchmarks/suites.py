@@ -1,25 +1,46 @@
-"""What is compared with what. A command is `ours` or a script in peers/, with its arguments."""
+"""What is compared with what. A command is `ours`, `release` or a script in peers/, with its arguments."""
 
 from dataclasses import dataclass
 
+from benchmarks.peers.common import RELEASE
+
 MOE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+LARGER = "HuggingFaceTB/SmolLM2-360M-Instruct"
+STEP_COLUMNS = ["seconds_per_step", "rollout_seconds", "generated_tokens", "peak_memory_gib"]
+LONG_STEP = "step --ignore-eos --prompts 2 --new-tokens 1024"
+LONG_ROLLOUT = "rollout --batch 16 --group 8 --new-tokens 1024"
 
 
 @dataclass(frozen=True)
 class Suite:
     columns: list[str]
-    """Keys of the scripts' results. Ratios are of the first."""
+    """Keys of the scripts' results."""
     contenders: dict[str, str]
     ratios: list[tuple[str, str]]
+    compared: int = 1
+    """How many of the first columns the ratios are taken of."""
     rounds: int | None = None
 
 
+def _against_release(columns: list[str], cases: dict[str, str], compared: int = 1) -> Suite:
+    contenders = {}
+    ratios = []
+    for case, arguments in cases.items():
+        contenders[f"qarl {case}"] = f"ours {arguments}"
+        contenders[f"{RELEASE} {case}"] = f"release {arguments}"
+        ratios.append((f"qarl {case}", f"{RELEASE} {case}"))
+    return Suite(columns, contenders, ratios, compared)
+
+
 def _decode(batch: int) -> Suite:
+    arguments = f"rollout --scheme w4a8 --head-scheme w8a8 --batch {batch}"
     contenders = {
-        "qarl w4a8, int8 head": f"ours rollout --scheme w4a8 --head-scheme w8a8 --batch {batch}",
+        "qarl w4a8": f"ours {arguments}",
+        f"{RELEASE} w4a8": f"release {arguments}",
         "llama.cpp Q4_0": f"llama_cpp_rollout --type q4_0 --batch {batch}",
     }
-    return Suite(["decode_tokens_per_second"], contenders, [("qarl w4a8, int8 head", "llama.cpp Q4_0")])
+    ratios = [("qarl w4a8", f"{RELEASE} w4a8"), ("qarl w4a8", "llama.cpp Q4_0")]
+    return Suite(["decode_tokens_per_second"], contenders, ratios)
 
 
 _KV_CACHE = Suite(
@@ -27,8 +48,8 @@ _KV_CACHE = Suite(
     {
         "bf16 cache": "ours rollout --kv-cache bf16",
         "int8 cache": "ours rollout --kv-cache int8",
-        "bf16 cache, long": "ours rollout --kv-cache bf16 --batch 16 --group 8 --new-tokens 1024",
-        "int8 cache, long": "ours rollout --kv-cache int8 --batch 16 --group 8 --new-tokens 1024",
+        "bf16 cache, long": f"ours {LONG_ROLLOUT} --kv-cache bf16",
+        "int8 cache, long": f"ours {LONG_ROLLOUT} --kv-cache int8",
     },
     [("int8 cache", "bf16 cache"), ("int8 cache, long", "bf16 cache, long")],
 )
@@ -37,32 +58,47 @@ SUITES = {
     "rollout": Suite(
         ["tokens_per_second"],
         {
-            "qarl w8a8": "ours rollout",
             "CTranslate2 int8": "ctranslate2_rollout",
-            "qarl w8a8, int8 head": "ours rollout --head-scheme w8a8",
-            "llama.cpp Q4_0": "llama_cpp_rollout --type q4_0",
+            f"{RELEASE} w8a8": "release rollout",
+            "qarl w8a8": "ours rollout",
             "qarl bf16": "ours rollout --scheme bf16",
-            "llama.cpp BF16": "llama_cpp_rollout --type bf16",
+            f"{RELEASE} bf16": "release rollout --scheme bf16",
+            "llama.cpp Q4_0": "llama_cpp_rollout --type q4_0",
         },
         [
-            *(("qarl w8a8", peer) for peer in ("CTranslate2 int8", "llama.cpp Q4_0", "qarl bf16")),
-            *(("qarl w8a8, int8 head", peer) for peer in ("CTranslate2 int8", "llama.cpp Q4_0", "qarl w8a8")),
-            ("qarl bf16", "llama.cpp BF16"),
+            ("qarl w8a8", f"{RELEASE} w8a8"),
+            ("qarl w8a8", "qarl bf16"),
+            ("qarl w8a8", "CTranslate2 int8"),
+            ("qarl w8a8", "llama.cpp Q4_0"),
+            ("qarl bf16", f"{RELEASE} bf16"),
         ],
     ),
     "step": Suite(
-        ["seconds_per_step", "rollout_seconds", "generated_tokens", "peak_memory_gib"],
-        {"qarl w8a8": "ours step", "TRL": "trl_step", "qarl bf16": "ours step --scheme bf16"},
-        [("qarl w8a8", "TRL"), ("qarl w8a8", "qarl bf16")],
+        STEP_COLUMNS,
+        {
+            f"{RELEASE} w8a8": "release step",
+            "qarl w8a8": "ours step",
+            "qarl bf16": "ours step --scheme bf16",
+            "TRL": "trl_step",
+        },
+        [("qarl w8a8", f"{RELEASE} w8a8"), ("qarl w8a8", "qarl bf16"), ("qarl w8a8", "TRL")],
+    ),
+    "long": _against_release(STEP_COLUMNS, {"w8a8": LONG_STEP}, compared=2),
+    # A quarter of the step's workload, at full length so that both sides have the same tokens.
+    "others": _against_release(
+        STEP_COLUMNS,
+        {
+            "bf16": "step --ignore-eos --prompts 2 --scheme bf16",
+            "w4a16": "step --ignore-eos --prompts 2 --scheme w4a16",
+            "w4a8": "step --ignore-eos --prompts 2 --scheme w4a8",
+            "360M": f"step --ignore-eos --prompts 2 --model {LARGER}",
+        },
+        compared=2,
     ),
     "decode-8": _decode(8),
     "decode-1": _decode(1),
     "kv-cache": _KV_CACHE,
-    "moe": Suite(
-        ["tokens_per_second"],
-        {f"qarl {scheme}": f"ours rollout --model {MOE} --batch 16 --scheme {scheme}" for scheme in ("w4a8", "bf16")},
-        [("qarl w4a8", "qarl bf16")],
-    ),
+    "moe": _against_release(["tokens_per_second"], {"w8a8": f"rollout --model {MOE} --batch 16"}),
     "profile": Suite(
         ["seconds_per_step"],
         {"adamw": "ours step --profile", "muon": "ours step --profile --optimizer muon"},
@@ -97,7 +133,7 @@ GPU_SUITES = {
     "kv-cache": _KV_CACHE,
     # The first step compiles Triton's kernels, so both sides are timed after it.
     "step": Suite(
-        SUITES["step"].columns,
+        STEP_COLUMNS,
         {"qarl w8a8": "ours step --warm-up 1", "TRL": "trl_step --device cuda --steps 3"},
         [("qarl w8a8", "TRL")],
     ),

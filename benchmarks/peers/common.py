@@ -20,8 +20,11 @@ BUILD = ROOT / "build" / "peers"
 CTRANSLATE2_MODEL = BUILD / "ctranslate2-int8"
 LLAMA_CPP_PYTHON = "0.3.38"
 """The release whose source distribution holds the copy of llama.cpp that is built."""
+RELEASE = "c429e22"
+"""The commit of qarl that today's is compared with. It is installed among the peers, and runs its own benchmarks."""
+RELEASE_SOURCE = BUILD / f"qarl-{RELEASE}"
 CORES = runpy.run_path(str(ROOT / "src/qarl/kernels/cores.py"))["usable_cores"]()
-"""As qarl counts them. The peers' environment has no qarl to import."""
+"""As today's qarl counts them, which the peers' environment cannot import."""
 
 
 def llama_build(avx2: bool) -> Path:

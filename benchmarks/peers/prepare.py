@@ -19,6 +19,9 @@ from benchmarks.peers.common import (
     ENVIRONMENT,
     LLAMA_CPP_PYTHON,
     PYTHON,
+    RELEASE,
+    RELEASE_SOURCE,
+    ROOT,
     gguf,
     llama_build,
 )
@@ -44,6 +47,7 @@ def main() -> None:
     os.environ["PATH"] = f"{PYTHON.parent}{os.pathsep}{os.environ['PATH']}"
     BUILD.mkdir(parents=True, exist_ok=True)
     install()
+    install_release()
     if not CTRANSLATE2_MODEL.exists():
         with staged(CTRANSLATE2_MODEL) as out:
             converter = PYTHON.with_name("ct2-transformers-converter")
@@ -70,6 +74,17 @@ def install() -> None:
     run(PYTHON, "-m", "pip", "install", "--quiet", torch)
     run(PYTHON, "-m", "pip", "install", "--quiet", "--requirement", REQUIREMENTS)
     shutil.copy(REQUIREMENTS, installed)
+
+
+def install_release() -> None:
+    if RELEASE_SOURCE.exists():
+        return
+    with staged(RELEASE_SOURCE) as out:
+        archive = BUILD / f"qarl-{RELEASE}.tar"
+        run("git", "-C", ROOT, "archive", "--output", archive, RELEASE)
+        out.mkdir(exist_ok=True)
+        run("tar", "-xf", archive, "-C", out)
+        run(PYTHON, "-m", "pip", "install", "--quiet", out)
 
 
 def model_folder() -> str:
