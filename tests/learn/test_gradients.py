@@ -10,7 +10,7 @@ from learn import straight_through
 from tiny import FAMILIES, make_model, random_ids, transformers_logprobs
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from qarl.kernels import autograd as ops
+from qarl.kernels import lm_head
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Adapters, Masters
@@ -113,8 +113,8 @@ def test_a_backward_in_bf16_is_close_to_one_in_fp32(kernels, tiny_model, monkeyp
 
 
 def test_long_groups_and_chunked_logits_have_the_same_gradient(tiny_model, monkeypatch):
-    monkeypatch.setattr(ops, "LOGITS_PER_CHUNK", 269 * 50)
-    monkeypatch.setattr(ops, "LOGITS_KEPT", 269 * 100)
+    monkeypatch.setattr(lm_head, "LOGITS_PER_CHUNK", 269 * 50)
+    monkeypatch.setattr(lm_head, "LOGITS_KEPT", 269 * 100)
     batch = responses((270, 3, 30), (9, 200, 1, 300))
     assert_matches_oracle(*build(tiny_model(), select_kernels(), scheme="bf16"), batch)
 
@@ -199,12 +199,12 @@ def test_recomputation_keeps_far_less_for_the_backward(tiny_model):
     ("lengths", "shrink"), [([70, 90], 32), pytest.param([2048] * 8, 1, marks=pytest.mark.slow)], ids=["small", "full"]
 )
 def test_the_memory_of_logits_is_bounded_by_the_chunk_in_the_backward_too(tiny_model, monkeypatch, lengths, shrink):
-    monkeypatch.setattr(ops, "LOGITS_PER_CHUNK", ops.LOGITS_PER_CHUNK // shrink)
-    monkeypatch.setattr(ops, "LOGITS_KEPT", ops.LOGITS_KEPT // shrink)
+    monkeypatch.setattr(lm_head, "LOGITS_PER_CHUNK", lm_head.LOGITS_PER_CHUNK // shrink)
+    monkeypatch.setattr(lm_head, "LOGITS_KEPT", lm_head.LOGITS_KEPT // shrink)
     narrow = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 2, "num_hidden_layers": 1}
     path = tiny_model(vocab_size=151_936, max_position_embeddings=4096, **narrow)
     model, _ = build(path, select_kernels())
     with Memory() as memory:
         loss(response_logprobs(model, responses((3, *lengths)), 1.0)).backward()
-    bound = 4 * (ops.LOGITS_KEPT + 3 * ops.LOGITS_PER_CHUNK + 2 * 8 * 151_936)
-    assert 4 * ops.LOGITS_PER_CHUNK < memory.peak < bound < 151_936 * sum(lengths) * 4 / 3
+    bound = 4 * (lm_head.LOGITS_KEPT + 3 * lm_head.LOGITS_PER_CHUNK + 2 * 8 * 151_936)
+    assert 4 * lm_head.LOGITS_PER_CHUNK < memory.peak < bound < 151_936 * sum(lengths) * 4 / 3

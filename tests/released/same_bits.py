@@ -95,8 +95,8 @@ def train(root, names):
     import qarl
 
     logging.basicConfig(level=logging.ERROR)
-    has_calibration = importlib.util.find_spec("qarl.calibrate") is not None
-    released = {"calibration": "none"} if has_calibration else {}
+    is_later = importlib.util.find_spec("qarl.calibrate") is not None
+    released = {"calibration": "none", "backward": "float"} if is_later else {}
     for name in names:
         family, settings = CASES[name]
         with contextlib.redirect_stderr(io.StringIO()):  # The progress lines.

@@ -12,12 +12,7 @@ from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.heads import AttentionHeads
-from qarl.kernels.protocol import GemmBackward, Kernels, PackedWeight, WeightBuffer
-
-# How many logits are computed at once.
-LOGITS_PER_CHUNK = 1 << 24
-# How many are kept for the backward. The rest are computed again there.
-LOGITS_KEPT = 1 << 26
+from qarl.kernels.protocol import Kernels, PackedWeight, WeightBuffer, WeightBuffers
 
 
 class GradientBuffers(Protocol):
@@ -91,8 +86,7 @@ class Ops:
 
         def backward(grad: Tensor, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
             grad_output = grad if multiplier == 1 else grad * multiplier
-            products = self.kernels.gemm_backward(layer.weight)
-            grad_x = self._linear_backward(products, layer, grad_output, x, offsets)
+            grad_x = self._linear_backward(layer, grad_output, x, offsets)
             return grad_x, None if residual is None else grad
 
         return _apply(forward, backward, x, residual)
@@ -161,51 +155,48 @@ class Ops:
 
     def logprobs(self, hidden: Tensor, head: Linear, tokens: Tensor, temperature: float) -> Tensor:
         """Each row's log-prob of its token. Logits are made a chunk of rows at a time, in the backward too."""
-        kernels = self.kernels
-        vocab_size = head.weight.shape[0]
-        chunk_rows = max(1, LOGITS_PER_CHUNK // vocab_size)
+        head_backward = self.kernels.head_backward(head.weight, temperature)
+        chunk_rows = head_backward.rows_per_chunk
         chunks = [slice(start, start + chunk_rows) for start in range(0, len(tokens), chunk_rows)]
-        num_kept = LOGITS_KEPT // (chunk_rows * vocab_size) if torch.is_grad_enabled() else 0
-        kept_logits: dict[int, Tensor] = {}
-
-        def logits_of(rows: Tensor) -> Tensor:
-            return kernels.gemm(rows, head.weight, dtype=torch.float32)
+        needs_backward = torch.is_grad_enabled()
 
         def forward(hidden: Tensor) -> Tensor:
             logprobs = hidden.new_empty(len(tokens), dtype=torch.float32)
-            for index, rows in enumerate(chunks):
-                logits = logits_of(hidden[rows])
-                logprobs[rows] = kernels.score(logits, temperature, tokens[rows]).logprobs
-                if index < num_kept:
-                    kept_logits[index] = logits
+            for chunk, rows in enumerate(chunks):
+                logits = self.kernels.gemm(hidden[rows], head.weight, dtype=torch.float32)
+                logprobs[rows] = self.kernels.score(logits, temperature, tokens[rows]).logprobs
+                if needs_backward:
+                    head_backward.keep(chunk, logits)
             return logprobs
 
         def backward(grad: Tensor, hidden: Tensor) -> tuple[Tensor]:
-            products = kernels.gemm_backward(head.weight)
+            buffers = self._weight_buffers(head)
             grad_hidden = torch.empty_like(hidden)
-            for index, rows in enumerate(chunks):
-                logits = kept_logits.pop(index) if index in kept_logits else logits_of(hidden[rows])
-                grad_logits = kernels.gradients.score(grad[rows], logits, temperature, tokens[rows])
-                grad_hidden[rows] = self._linear_backward(products, head, grad_logits, hidden[rows], None)
+            for chunk, rows in enumerate(chunks):
+                grad_hidden[rows] = head_backward.backward(chunk, grad[rows], hidden[rows], tokens[rows], buffers)
+            head_backward.finish()
             return (grad_hidden,)
 
         return _apply(forward, backward, hidden)
 
-    def _linear_backward(
-        self, products: GemmBackward, layer: Linear, grad: Tensor, x: Tensor, offsets: Tensor | None
-    ) -> Tensor:
+    def _linear_backward(self, layer: Linear, grad: Tensor, x: Tensor, offsets: Tensor | None) -> Tensor:
         """Add the gradients of the layer's matrices and biases, and return that of its input."""
+        products = self.kernels.gemm_backward(layer.weight)
         grad = grad.to(self.kernels.gradients.dtype)
+        if layer.bias is not None:
+            for name, outputs in layer.outputs.items():
+                self._add_gradient(f"{name}.bias", grad[:, outputs].sum(0, dtype=torch.float32))
+        if buffers := self._weight_buffers(layer):
+            products.add_weight_gradient(grad, x, offsets, buffers)
+        return products.input_gradient(grad, offsets)
+
+    def _weight_buffers(self, layer: Linear) -> WeightBuffers:
         buffers = []
         for name, outputs in layer.outputs.items():
             buffer = self._buffer(f"{name}.weight")
             if buffer is not None:
                 buffers.append((outputs, buffer))
-            if layer.bias is not None:
-                self._add_gradient(f"{name}.bias", grad[:, outputs].sum(0, dtype=torch.float32))
-        if buffers:
-            products.add_weight_gradient(grad, x, offsets, buffers)
-        return products.input_gradient(grad, offsets)
+        return buffers
 
     def _buffer(self, name: str) -> WeightBuffer | None:
         return None if self._buffers is None else self._buffers.buffer(name)

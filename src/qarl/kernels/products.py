@@ -3,13 +3,13 @@
 Every backend uses these today. One that multiplies by the codes directly returns its own from `gemm_backward`.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
-from qarl.kernels.protocol import Kernels, LoraBuffers, PackedWeight, WeightBuffer
+from qarl.kernels.protocol import Kernels, LoraBuffers, PackedWeight, WeightBuffers
 
 
 class DequantizedBackward:
@@ -23,9 +23,7 @@ class DequantizedBackward:
     def input_gradient(self, grad: Tensor, offsets: Tensor | None) -> Tensor:
         return _matmul(grad, self._weight, offsets)
 
-    def add_weight_gradient(
-        self, grad: Tensor, x: Tensor, offsets: Tensor | None, buffers: Sequence[tuple[slice, WeightBuffer]]
-    ) -> None:
+    def add_weight_gradient(self, grad: Tensor, x: Tensor, offsets: Tensor | None, buffers: WeightBuffers) -> None:
         quantized_x = self._kernels.quantize(x, self._input_scheme)
         rounded_x = self._kernels.dequantize(quantized_x, self._weight.dtype)
         for outputs, buffer in buffers:

@@ -13,6 +13,7 @@ from torch import Tensor
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.settings import BackwardName
 from qarl.quant.formats import QuantizedWeight, Scheme
 
 
@@ -44,6 +45,8 @@ class LoraBuffers(NamedTuple):
 
 WeightBuffer = Tensor | LoraBuffers
 """Where a weight's gradient is added: an fp32 tensor of its own shape, or its LoRA factors' buffers."""
+WeightBuffers = Sequence[tuple[slice, WeightBuffer]]
+"""For each trained matrix of a GEMM: which outputs are its own, and its buffer."""
 
 
 class GemmBackward(Protocol):
@@ -56,10 +59,24 @@ class GemmBackward(Protocol):
     def input_gradient(self, grad: Tensor, offsets: Tensor | None) -> Tensor:
         """`grad @ weight`."""
 
-    def add_weight_gradient(
-        self, grad: Tensor, x: Tensor, offsets: Tensor | None, buffers: Sequence[tuple[slice, WeightBuffer]]
-    ) -> None:
+    def add_weight_gradient(self, grad: Tensor, x: Tensor, offsets: Tensor | None, buffers: WeightBuffers) -> None:
         """Add `grad[:, outputs].T @ x` to each trained matrix's buffer. `x` is bf16, and not yet quantized."""
+
+
+class HeadBackward(Protocol):
+    """From the gradient of one batch's log-probs to those of the LM head's weight and input, chunk by chunk."""
+
+    rows_per_chunk: int
+    """How many rows' logits are made at once, in the forward too."""
+
+    def keep(self, chunk: int, logits: Tensor) -> None:
+        """The forward offers each chunk's fp32 logits in turn, and does not read them again."""
+
+    def backward(self, chunk: int, grad: Tensor, hidden: Tensor, tokens: Tensor, buffers: WeightBuffers) -> Tensor:
+        """Add to the weight's gradient, and give that of `hidden`. The arguments hold this chunk's rows alone."""
+
+    def finish(self) -> None:
+        """Free what the chunks shared. Autograd holds on to this object through the layers' backward."""
 
 
 Step = Callable[[], Scores]
@@ -74,6 +91,8 @@ class Kernels(Protocol):
     name: str
     instruction_set: str
     device: torch.device
+    backward: BackwardName
+    """The setting that the backend was made with."""
     gradients: Gradients
     """The backward of every kernel but `gemm`."""
 
@@ -113,6 +132,9 @@ class Kernels(Protocol):
 
     def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
         """Prepare a weight for the backward. Whether it is dequantized for that is the backend's own business."""
+
+    def head_backward(self, weight: PackedWeight, temperature: float) -> HeadBackward:
+        """It is made before every forward of the head, also with gradients off, so making it must cost little."""
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
         """One layer's keys and values, unwritten. Its layout is the backend's own, also for `heads.cache_format`."""

@@ -13,8 +13,10 @@ from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cache import INT8_CACHE, codes_and_scales, new_plain_cache
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.lm_head import DenseHeadBackward
 from qarl.kernels.products import DequantizedBackward
-from qarl.kernels.protocol import GemmBackward, PackedWeight, Scores
+from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Scores
+from qarl.kernels.settings import BackwardName
 from qarl.quant import formats as quant
 from qarl.quant.formats import INT8, QuantizedWeight, Scheme
 from qarl.records import PAGE_SIZE
@@ -28,6 +30,7 @@ class ReferenceKernels:
     name = "reference"
     instruction_set = "torch"
     device = torch.device("cpu")
+    backward: BackwardName = "float"
     gradients = Gradients(torch.float32)
 
     def free_memory(self) -> int | None:
@@ -85,6 +88,9 @@ class ReferenceKernels:
 
     def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
         return DequantizedBackward(self, weight)
+
+    def head_backward(self, weight: PackedWeight, temperature: float) -> HeadBackward:
+        return DenseHeadBackward(self, weight, temperature)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
         return new_plain_cache(pages, heads, self.device)

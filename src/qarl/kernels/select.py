@@ -13,6 +13,7 @@ from qarl.kernels.cores import usable_cores
 from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.protocol import Kernels
 from qarl.kernels.reference import ReferenceKernels
+from qarl.kernels.settings import BackwardName
 from qarl.quant.formats import FP8, Scheme
 
 logger = logging.getLogger(__name__)
@@ -20,16 +21,16 @@ logger = logging.getLogger(__name__)
 _NO_TRITON = "Triton is not installed. Install it: pip install 'qarl-rl[cuda]'"
 
 
-def select_kernels(device: str = "auto", schemes: Iterable[Scheme] = ()) -> Kernels:
+def select_kernels(device: str = "auto", schemes: Iterable[Scheme] = (), backward: BackwardName = "auto") -> Kernels:
     """The kernels that QARL_KERNELS names, or else the fastest on `device`. Refuses `schemes` that they cannot run."""
     _limit_threads()
     name = os.environ.get("QARL_KERNELS") or _fastest(device)
     if name == "cpu":
-        kernels: Kernels = CpuKernels()
+        kernels: Kernels = CpuKernels(backward=backward)
     elif name == "reference":
         kernels = ReferenceKernels()
     elif name == "triton":
-        kernels = _triton(schemes)
+        kernels = _triton(schemes, backward)
     else:
         raise QarlError(
             f"QARL_KERNELS is {name}, and there are no such kernels. Unset it, or choose cpu, triton or reference."
@@ -72,14 +73,14 @@ def _gpu_obstacle() -> str | None:
     return None if importlib.util.find_spec("triton") else _NO_TRITON
 
 
-def _triton(schemes: Iterable[Scheme]) -> Kernels:
+def _triton(schemes: Iterable[Scheme], backward: BackwardName) -> Kernels:
     if not importlib.util.find_spec("triton"):
         raise QarlError(f"the GPU kernels cannot run: {_gpu_obstacle()}, or use --device cpu.")
     from qarl.kernels.cuda.backend import TritonKernels
     from qarl.kernels.cuda.launch import INTERPRETED
 
     if INTERPRETED:
-        return TritonKernels(torch.device("cpu"))
+        return TritonKernels(torch.device("cpu"), backward)
     if obstacle := _gpu_obstacle():
         raise QarlError(f"the GPU kernels cannot run: {obstacle}, or use --device cpu.")
     if torch.cuda.get_device_capability() < (8, 9) and any(scheme.weights is FP8 for scheme in schemes):
@@ -87,4 +88,4 @@ def _triton(schemes: Iterable[Scheme]) -> Kernels:
             f"the {torch.cuda.get_device_name()} has no FP8 tensor cores, which came with Ada and Hopper. "
             "Use w8a8 in place of fp8: it has as many bits."
         )
-    return TritonKernels(torch.device("cuda", torch.cuda.current_device()))
+    return TritonKernels(torch.device("cuda", torch.cuda.current_device()), backward)

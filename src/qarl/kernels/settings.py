@@ -4,6 +4,8 @@ from typing import Annotated, Literal
 
 from qarl.settings import Incidental, Settings
 
+BackwardName = Literal["auto", "float"]
+
 
 class DeviceSettings(Settings):
     device: Annotated[Literal["auto", "cpu", "cuda"], Incidental] = "auto"

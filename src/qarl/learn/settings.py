@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from qarl.kernels.settings import BackwardName
 from qarl.learn.objectives import ObjectiveSettings
 from qarl.learn.optimizer_settings import OptimizerSettings
 from qarl.sample.policy_settings import PolicySettings
@@ -14,6 +15,9 @@ from qarl.settings import Incidental, Settings
 class UpdateSettings(Settings):
     learner: Literal["aligned", "bf16"] = "aligned"
     """The learner's forward: the sampler's own low-bit arithmetic, or bf16 as in the paper's baseline."""
+    backward: BackwardName = "auto"
+    """auto takes the fastest products that learn as well, and learns from equal responses once. float multiplies
+    dequantized weights, response by response."""
     micro_batch_tokens: Annotated[int, Incidental] = Field(1280, gt=0)
     """Tokens in one forward and backward. It bounds memory, and changes the result only by rounding."""
     recompute_activations: Annotated[bool, Incidental] = False

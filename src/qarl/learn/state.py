@@ -33,7 +33,7 @@ class LearnerState:
         self._learner_plan = self._sampler_plan if update.learner == "aligned" else bf16_plan(folder.config)
         self._sampler_cache = settings.cache.kv_cache
         self._learner_cache: CacheName = self._sampler_cache if update.learner == "aligned" else "bf16"
-        self._kernels = kernels = select_kernels(settings.hardware.device, self._sampler_plan.values())
+        self._kernels = kernels = select_kernels(settings.hardware.device, self._sampler_plan.values(), update.backward)
         self._models: tuple[Transformer, Transformer] | None = None
         self.calibration = find_calibration(folder, settings.quant, kernels, run, ranks)
 

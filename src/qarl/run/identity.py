@@ -24,7 +24,7 @@ CONFIG = "config.toml"
 # It is a safetensors file. With that suffix, vLLM would take it for weights of a saved learner.
 CALIBRATION = "calibration.tensors"
 
-FIRST_NUMERICS: dict[str, Any] = {"tbpo_band": "fixed", "kv_cache": "bf16", "calibration": "none"}
+FIRST_NUMERICS: dict[str, Any] = {"tbpo_band": "fixed", "kv_cache": "bf16", "calibration": "none", "backward": "float"}
 """Settings that change what is computed, with the values that a run made before they existed has.
 
 A resumed run keeps its own value of any of these that the command leaves out.

@@ -9,9 +9,9 @@ import psutil
 
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.errors import QarlError
-from qarl.kernels.autograd import LOGITS_KEPT, LOGITS_PER_CHUNK
 from qarl.kernels.cache import bytes_per_head
 from qarl.kernels.cores import memory_limit
+from qarl.kernels.lm_head import LOGITS_KEPT, LOGITS_PER_CHUNK
 from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig, block_of
 from qarl.model.plan import Plan, bf16_plan, make_plan

@@ -15,8 +15,10 @@ from qarl.kernels.cpu.gradients import CpuGradients
 from qarl.kernels.cpu.native import address
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.lm_head import DenseHeadBackward
 from qarl.kernels.products import DequantizedBackward
-from qarl.kernels.protocol import GemmBackward, PackedWeight, Scores
+from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Scores
+from qarl.kernels.settings import BackwardName
 from qarl.quant.formats import BF16, FP8, INT4, INT8, QuantizedWeight, Scheme
 
 # As in csrc/kernels.h.
@@ -27,7 +29,8 @@ class CpuKernels:
     name = "cpu"
     device = torch.device("cpu")
 
-    def __init__(self, instruction_set: str | None = None) -> None:
+    def __init__(self, instruction_set: str | None = None, backward: BackwardName = "auto") -> None:
+        self.backward = backward
         self.instruction_set = instruction_set or native.chosen_instruction_set()
         self._native = native.load(self.instruction_set)
         self._panel = self._native.panel_width()
@@ -123,6 +126,9 @@ class CpuKernels:
 
     def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
         return DequantizedBackward(self, weight)
+
+    def head_backward(self, weight: PackedWeight, temperature: float) -> HeadBackward:
+        return DenseHeadBackward(self, weight, temperature)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
         page_words = self._native.int8_page_words if heads.cache_format is INT8 else self._native.page_words

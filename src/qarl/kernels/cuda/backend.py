@@ -9,17 +9,20 @@ from qarl.kernels.cuda.graphs import GraphRecorder
 from qarl.kernels.cuda.quantize import dequantize, quantize
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.lm_head import DenseHeadBackward
 from qarl.kernels.products import DequantizedBackward
-from qarl.kernels.protocol import GemmBackward, PackedWeight, Recorder
+from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Recorder
+from qarl.kernels.settings import BackwardName
 from qarl.quant.formats import BF16, INT4, QuantizedWeight
 
 
 class TritonKernels:
     name = "triton"
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, backward: BackwardName = "auto") -> None:
         """On the CPU, the kernels run under Triton's interpreter."""
         self.device = device
+        self.backward = backward
         self._on_gpu = device.type == "cuda"
         self.instruction_set = "interpreter"
         if self._on_gpu:
@@ -51,6 +54,9 @@ class TritonKernels:
 
     def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
         return DequantizedBackward(self, weight)
+
+    def head_backward(self, weight: PackedWeight, temperature: float) -> HeadBackward:
+        return DenseHeadBackward(self, weight, temperature)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
         return new_plain_cache(pages, heads, self.device)
