@@ -12,7 +12,7 @@ triton = pytest.importorskip("triton", reason="Triton is not installed")
 if triton.knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET is set, and the interpreter needs values", allow_module_level=True)
 
-from dry_run import MODELS, QWEN3_8B, build, skipping_launches  # noqa: E402
+from benchmarks.gpu_dry_run import MODELS, QWEN3_8B, build, skipping_launches  # noqa: E402
 
 from qarl.kernels import products  # noqa: E402
 from qarl.learn import optimizer  # noqa: E402
