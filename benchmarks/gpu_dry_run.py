@@ -54,7 +54,10 @@ def pretending(capability: int, launch: Callable[..., None]) -> Iterator[None]:
         get_current_device=lambda: f"sm_{capability}",
         get_current_stream=lambda _: None,
     )
-    with mock.patch.object(triton.runtime.driver, "_active", card), mock.patch.object(triton.JITFunction, "run", launch):
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", card),
+        mock.patch.object(triton.JITFunction, "run", launch),
+    ):
         yield
 
 

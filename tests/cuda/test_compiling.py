@@ -12,8 +12,8 @@ if triton.knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET is set, so nothing is compiled", allow_module_level=True)
 
 import triton.language as tl  # noqa: E402
-from benchmarks.gpu_dry_run import KERNELS, MODELS, QWEN3_30B_A3B, build, compiling  # noqa: E402
 
+from benchmarks.gpu_dry_run import KERNELS, MODELS, QWEN3_30B_A3B, build, compiling  # noqa: E402
 from qarl.kernels.batch import TokenBatch  # noqa: E402
 from qarl.kernels.heads import AttentionHeads  # noqa: E402
 from qarl.quant.formats import INT8, SCHEMES  # noqa: E402

@@ -13,7 +13,6 @@ if triton.knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET is set, and the interpreter needs values", allow_module_level=True)
 
 from benchmarks.gpu_dry_run import MODELS, QWEN3_8B, build, skipping_launches  # noqa: E402
-
 from qarl.kernels import products  # noqa: E402
 from qarl.learn import optimizer  # noqa: E402
 from qarl.learn.optimizer_settings import OptimizerSettings  # noqa: E402

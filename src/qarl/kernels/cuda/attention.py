@@ -16,6 +16,7 @@ from qarl.kernels.cache import codes_and_scales
 from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
 from qarl.kernels.cuda.quantize import int8_codes, int8_scale
+from qarl.kernels.cuda.tiling import attention_tile
 from qarl.kernels.heads import AttentionHeads
 from qarl.quant.formats import INT8
 from qarl.records import PAGE_SIZE
@@ -45,7 +46,8 @@ def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads
     launch(
         _attend, (tokens, heads.num_kv_heads), queries, cache, scales, batch.layout, batch.tables, out,
         tokens, batch.tables.shape[1], heads.scale * math.log2(math.e),
-        **shape, ROWS=rows, COLUMNS=columns, BLOCK=64 if columns <= 128 else 32, num_warps=4, num_stages=2,
+        **shape, ROWS=rows, COLUMNS=columns, BLOCK=64 if columns <= 128 else 32, num_warps=4,
+        num_stages=attention_tile().stages,
     )  # fmt: skip
     return out
 

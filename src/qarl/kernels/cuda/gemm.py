@@ -12,9 +12,9 @@ from torch import Tensor
 from qarl.kernels.cuda.launch import launch, power_of_two, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
 from qarl.kernels.cuda.quantize import quantize, unpack_nibbles
+from qarl.kernels.cuda.tiling import gemm_tile
 from qarl.kernels.protocol import PackedWeight
 
-_ROWS, _COLUMNS = 64, 128
 _STEP_BYTES = 128
 # The shortest K of an 8-bit tensor-core instruction.
 _SHORTEST_STEP = 32
@@ -37,14 +37,16 @@ def gemm(
     inputs = quantize(x, scheme.inputs)
     out = x.new_empty(m, n, dtype=dtype)
     experts = 1 if offsets is None else weight.shape[0]
+    tile = gemm_tile()
     group = scheme.group or k
     step = min(_STEP_BYTES * 8 // scheme.activations.bits, max(_SHORTEST_STEP, power_of_two(group)))
     # Only the device knows each expert's rows. This many tiles cover any split, and those left over return at once.
-    row_tiles = min(m, tiles(m, _ROWS) + experts - 1)
+    row_tiles = min(m, tiles(m, tile.rows) + experts - 1)
     launch(
-        _gemm, (row_tiles, tiles(n, _COLUMNS)), inputs.codes, inputs.scales, weight.codes, weight.scales, offsets, bias,
+        _gemm, (row_tiles, tiles(n, tile.columns)), inputs.codes, inputs.scales, weight.codes, weight.scales, offsets, bias,
         residual, out, m, float(multiplier), N=n, K=k, GROUP=group, NIBBLES=scheme.weights.bits == 4, EXPERTS=experts,
-        LANES=power_of_two(experts), ROWS=_ROWS, COLUMNS=_COLUMNS, STEP=step, num_warps=8, num_stages=3,
+        LANES=power_of_two(experts), ROWS=tile.rows, COLUMNS=tile.columns, STEP=step, num_warps=tile.warps,
+        num_stages=tile.stages,
     )  # fmt: skip
     return out
 
