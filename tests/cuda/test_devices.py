@@ -3,6 +3,9 @@
 Meta tensors stand in for a GPU's. They hold no values, so reading one raises.
 """
 
+from types import SimpleNamespace
+
+import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -19,7 +22,7 @@ from qarl.learn.optimizer_settings import OptimizerSettings  # noqa: E402
 from qarl.model.packing import response_states  # noqa: E402
 from qarl.model.weights import Weights  # noqa: E402
 from qarl.records import Rollout, Segment  # noqa: E402
-from qarl.sample.replay import ReplayedDecoder  # noqa: E402
+from qarl.sample import replay  # noqa: E402
 from qarl.sample.sampling import Sampling  # noqa: E402
 
 
@@ -49,18 +52,21 @@ def no_launches():
 @pytest.mark.parametrize("sampling", [{}, {"temperature": 0}, {"top_k": 5, "top_p": 0.9}], ids=str)
 @pytest.mark.parametrize("name", MODELS)
 @pytest.mark.parametrize("kv_cache", ["bf16", "int8"])
-def test_a_recorded_step_never_touches_the_host(kv_cache, name, sampling):
+def test_a_recorded_step_and_those_after_it_take_nothing_from_the_host(kv_cache, name, sampling, monkeypatch):
     model, devices = build(MODELS[name], "w4a8", kv_cache=kv_cache)[0], Devices()
+    monkeypatch.setattr(replay, "_Download", lambda scores, rows: SimpleNamespace(wait=lambda: scores))
 
     def record(step):
         with devices:
             scores = step()
         return lambda: scores
 
-    decoder = ReplayedDecoder(model, model.new_caches(3), Sampling(**sampling), record, spare_page=2, table_width=2)
-    with torch.inference_mode():
-        scores = decoder.step([Segment([5], 3, 3, [0, 1])], [0.5])
-    assert all(part.is_meta and part.shape == (1,) for part in scores)
+    caches = model.new_caches(3)
+    decoder = replay.ReplayedDecoder(model, caches, Sampling(**sampling), record, spare_page=2, table_width=2)
+    steps = decoder.steps([Segment([5], 3, 3, [0, 1])], np.full((1, 5), 0.5))
+    assert all(part.is_meta for part in next(steps))
+    with devices:
+        assert len(list(steps)) == 4
     assert not devices.host
 
 

@@ -108,6 +108,41 @@ def test_a_response_that_is_cut_off_and_continued_equals_an_unbroken_one(model):
     assert start.token_ids + rest.token_ids == whole.token_ids
 
 
+def test_decode_steps_are_scheduled_together_and_read_one_step_late(model):
+    engine = new_engine(model)
+    engine.submit(Request(PROMPT, Sampling(max_new_tokens=21, ignore_eos=True)))
+    replays = []
+    while engine.has_unfinished:
+        engine.step()
+        replays.append(model.kernels.replays)
+    # The prefill, 16 steps, and the 4 that are left.
+    assert replays == [0, *range(2, 17), 16, 18, 19, 20, 20]
+
+
+@pytest.mark.parametrize("pages", [64, 9])
+def test_turns_that_end_and_go_on_among_steps_scheduled_together_keep_their_bits(model, pages):
+    sampling = Sampling(max_new_tokens=20, stop=list("abcdefghijklmnopqrstuvwxyz"))
+
+    def conversations(**settings):
+        engine, turns = new_engine(model, pages, **settings), {index: [] for index in range(4)}
+        for index in turns:
+            engine.submit(Request(PROMPT, sampling, sample_index=index, hold=True))
+        while engine.has_unfinished:
+            for request, rollout in engine.step():
+                turns[request.sample_index].append(rollout)
+                if len(turns[request.sample_index]) < 3:
+                    engine.submit(next_turn(request, rollout, [5] * request.sample_index))
+                else:
+                    engine.release(request)
+        assert len(engine.scheduler.free_pages) == pages
+        return [rollout for rollouts in turns.values() for rollout in rollouts]
+
+    replayed = conversations()
+    assert any(rollout.finished and 1 < len(rollout.token_ids) < 16 for rollout in replayed)
+    for ours, theirs in zip(replayed, conversations(cuda_graphs=False), strict=True):
+        assert_same(ours, theirs)
+
+
 def test_held_pages_are_given_up_under_pressure_and_no_bit_changes(model, computed):
     second_turns, costs = [], []
     for pages in (64, 5):

@@ -46,8 +46,14 @@ class TokenBatch:
             groups=groups,
         )
 
-    def to(self, device: torch.device) -> "TokenBatch":
-        return TokenBatch(self.tokens.to(device), self.layout.to(device), self.tables.to(device), self.groups)
+    def decode_layouts(self, num_steps: int) -> Tensor:
+        """int32 [steps, tokens, 3]: `layout` for this batch of one response token a segment, and for its next steps."""
+        positions = self.layout[:, 0] + torch.arange(num_steps, device=self.layout.device)[:, None]
+        prompt_lengths, pages = self.tables[:, 0], self.tables[:, 1:]
+        places = positions + -prompt_lengths % PAGE_SIZE
+        segments = self.layout[:, 2].expand_as(places)
+        slots = pages[segments, places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
+        return torch.stack([positions, slots, segments], dim=2).int()
 
     def copy_(self, other: "TokenBatch") -> None:
         """Take the values of a batch of the same shape, keeping these buffers."""

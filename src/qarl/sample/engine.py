@@ -3,6 +3,7 @@
 It runs the learner's own model and kernels. A request gives the same bits whatever else is in flight.
 """
 
+from collections.abc import Iterator
 from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
@@ -13,9 +14,10 @@ from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
 from qarl.records import Rollout, pages_for
 from qarl.sample.detokenizer import Detokenizer
+from qarl.sample.replay import MOST_STEPS
 from qarl.sample.runner import Draw, ModelRunner, Token
 from qarl.sample.sampling import Sampling
-from qarl.sample.scheduler import Response, Scheduler
+from qarl.sample.scheduler import Batch, Response, Scheduler
 from qarl.sample.settings import EngineSettings
 
 
@@ -49,6 +51,20 @@ class _Progress:
     logprobs: list[float] = field(default_factory=list)
     total_entropy: float = 0.0
 
+    @property
+    def tokens_left(self) -> int:
+        return self.request.sampling.max_new_tokens - len(self.token_ids)
+
+
+@dataclass
+class _Steps:
+    """One or more forwards that were scheduled together. A request that ends among them rides along, unread."""
+
+    rows: list[tuple[Response, _Progress]]
+    tokens: Iterator[list[Token]]
+    """For each step, a token for each row."""
+    num_left: int
+
 
 class Engine:
     def __init__(
@@ -62,6 +78,7 @@ class Engine:
         self._responses: dict[Request, Response] = {}
         """Of every request that is in flight or held."""
         self._in_flight: dict[Response, _Progress] = {}
+        self._steps = _Steps([], iter([]), num_left=0)
 
     @property
     def has_unfinished(self) -> bool:
@@ -85,21 +102,16 @@ class Engine:
         self._in_flight[response] = _Progress(request, rng, self._detokenizer.prompt_text(prompt_ids))
 
     def step(self) -> list[tuple[Request, Rollout]]:
-        """Run one forward, if any request is in flight, and return those that it finished."""
+        """Take the tokens of one forward, if any request is in flight, and return the requests that it finished."""
         if not self._in_flight:
             return []
-        batch = self.scheduler.schedule()
-        draws = {}
-        for response, row in batch.rows.items():
-            progress = self._in_flight[response]
-            draws[response] = Draw(row, progress.rng.random(), progress.request.sampling)
-        # Sorting lets the runner draw for all responses with one distribution at once.
-        responses = sorted(draws, key=lambda response: draws[response].sampling.distribution)
-        tokens = self._runner.run(batch.segments, [draws[response] for response in responses])
+        if self._steps.num_left == 0 or not any(self._is_in_flight(*row) for row in self._steps.rows):
+            self._steps = self._schedule()
+        self._steps.num_left -= 1
 
         finished = []
-        for response, token in zip(responses, tokens, strict=True):
-            if rollout := self._append(response, token):
+        for (response, progress), token in zip(self._steps.rows, next(self._steps.tokens), strict=True):
+            if self._is_in_flight(response, progress) and (rollout := self._append(response, token)):
                 finished.append((self._finish(response), rollout))
         return finished
 
@@ -109,6 +121,35 @@ class Engine:
         if response is not None:
             self._in_flight.pop(response, None)
             self.scheduler.remove(response)
+
+    def _is_in_flight(self, response: Response, progress: _Progress) -> bool:
+        """False also when the request has ended, and another continues its response."""
+        return self._in_flight.get(response) is progress
+
+    def _schedule(self) -> _Steps:
+        batch = self.scheduler.schedule()
+        rows = [(response, self._in_flight[response]) for response in batch.rows]
+        if self._runner.replays and batch.is_decode:
+            distributions = {progress.request.sampling.distribution for _, progress in rows}
+            if len(distributions) == 1:
+                return self._replayed_steps(batch, rows)
+
+        # Sorting lets the runner draw for all responses with one distribution at once.
+        rows.sort(key=lambda row: row[1].request.sampling.distribution)
+        draws = []
+        for response, progress in rows:
+            draws.append(Draw(batch.rows[response], progress.rng.random(), progress.request.sampling))
+        tokens = self._runner.run(batch.segments, draws)
+        return _Steps(rows, iter([tokens]), num_left=1)
+
+    def _replayed_steps(self, batch: Batch, rows: list[tuple[Response, _Progress]]) -> _Steps:
+        """As many decode steps as every request has tokens and pages for."""
+        progresses = [progress for _, progress in rows]
+        fewest_left = min(progress.tokens_left for progress in progresses)
+        num_steps = self.scheduler.reserve_steps(batch, min(fewest_left, MOST_STEPS))
+        uniforms = np.stack([progress.rng.random(num_steps) for progress in progresses])
+        tokens = self._runner.replay(batch.segments, uniforms, progresses[0].request.sampling)
+        return _Steps(rows, tokens, num_steps)
 
     def _take_over(self, earlier: Request, request: Request) -> Response:
         """Extend a held request's response with the new tokens of `request`, and queue it again."""
@@ -130,6 +171,7 @@ class Engine:
     def _append(self, response: Response, token: Token) -> Rollout | None:
         """Add a sampled token. If it is the request's last, the result is the rollout."""
         progress = self._in_flight[response]
+        response.num_cached = len(response.tokens)  # The scheduler has counted only the first of several steps.
         response.tokens.append(token.id)
         progress.token_ids.append(token.id)
         progress.logprobs.append(token.logprob)

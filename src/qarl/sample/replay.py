@@ -2,20 +2,27 @@
 
 A replay repeats launches on the addresses that it recorded. So a step is padded to its bucket and copied into that
 bucket's buffers, and recordings last only as long as the cache and the weights that they were made with.
+
+The device does not wait for the host between steps. It gets the page tables, positions and random numbers of several
+steps at once, each step takes its tokens from the one before, and the host reads the results one step late.
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.protocol import Recorder, Scores, Step
 from qarl.model.transformer import Transformer
-from qarl.records import Segment
+from qarl.records import PAGE_SIZE, Segment
 from qarl.sample.sampling import Sampling, draw
 
+# The most steps between two visits to the scheduler. Padding has one page to write to, so it cannot take more.
+MOST_STEPS = PAGE_SIZE
 _SMALL_BUCKETS = (8, 16, 32, 64)
 
 
@@ -37,6 +44,19 @@ class _Recording:
     replay: Step
 
 
+class _Download:
+    """A step's results on their way to the host. Reading them does not wait for the steps launched since."""
+
+    def __init__(self, scores: Scores, rows: int) -> None:
+        self._scores = Scores(*(part[:rows].to("cpu", non_blocking=True, copy=True) for part in scores))
+        self._arrival = torch.cuda.current_stream().record_event() if scores.tokens.is_cuda else None
+
+    def wait(self) -> Scores:
+        if self._arrival is not None:
+            self._arrival.synchronize()
+        return self._scores
+
+
 class ReplayedDecoder:
     def __init__(
         self,
@@ -52,32 +72,43 @@ class ReplayedDecoder:
         self._model = model
         self._caches = caches
         self._record = record
-        self._padding = Segment(tokens=[0], start=0, prompt_length=1, pages=[spare_page])
+        self._padding = Segment(tokens=[0], start=0, prompt_length=0, pages=[spare_page])
         self._table_width = table_width
         self._recordings: dict[int, _Recording] = {}
 
-    def step(self, segments: list[Segment], uniforms: list[float]) -> Scores:
-        """The next token of each one-token segment. Read the result before the next step."""
-        rows = len(segments)
+    @torch.inference_mode()
+    def steps(self, segments: list[Segment], uniforms: np.ndarray) -> Iterator[Scores]:
+        """The next tokens of one-token segments, step by step. `uniforms` is [segments, steps]."""
+        device = self._model.kernels.device
+        rows, num_steps = uniforms.shape
         size = bucket(rows)
         padded_segments = segments + [self._padding] * (size - rows)
-        padded_uniforms = torch.tensor(uniforms + [0.0] * (size - rows), dtype=torch.float64)
-        batch = TokenBatch.of(padded_segments, torch.device("cpu"), most_pages=self._table_width)
+        batch = TokenBatch.of(padded_segments, device, most_pages=self._table_width)
+        layouts = batch.decode_layouts(num_steps)
+        padded_uniforms = np.zeros((num_steps, size))
+        padded_uniforms[:, :rows] = uniforms.T
+        uniforms_by_step = torch.from_numpy(padded_uniforms).to(device)
 
-        if size in self._recordings:
-            self._recordings[size].batch.copy_(batch)
-            self._recordings[size].uniforms.copy_(padded_uniforms)
-        else:
-            self._recordings[size] = self._new_recording(batch, padded_uniforms)
-        scores = self._recordings[size].replay()
-        return Scores(scores.tokens[:rows], scores.logprobs[:rows], scores.entropy[:rows])
+        if size not in self._recordings:
+            self._recordings[size] = self._new_recording(batch, uniforms_by_step[0].clone())
+        recording = self._recordings[size]
+        recording.batch.copy_(batch)
+
+        downloads = []
+        for layout, step_uniforms in zip(layouts, uniforms_by_step, strict=True):
+            recording.batch.layout.copy_(layout)
+            recording.uniforms.copy_(step_uniforms)
+            scores = recording.replay()
+            recording.batch.tokens.copy_(scores.tokens)
+            downloads.append(_Download(scores, rows))
+            if len(downloads) > 1:
+                yield downloads[-2].wait()
+        yield downloads[-1].wait()
 
     def _new_recording(self, batch: TokenBatch, uniforms: Tensor) -> _Recording:
         # `step` must not refer to `self`: that cycle would keep the cache alive until garbage is collected.
         model, caches, sampling = self._model, self._caches, self.sampling
         device = model.kernels.device
-        batch = batch.to(device)
-        uniforms = uniforms.to(device)
 
         def step() -> Scores:
             hidden = model.forward(batch, caches, torch.arange(len(uniforms), device=device))

@@ -1,8 +1,10 @@
 """The engine's tensors: the KV cache, one forward over it, and the drawing of tokens."""
 
+from collections.abc import Iterator
 from itertools import groupby
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -42,8 +44,8 @@ class ModelRunner:
         allowed_pages = int(_cache_bytes(model, settings) / self._page_bytes)
         self.num_pages = allowed_pages if max_pages is None else min(allowed_pages, max_pages)
 
-        self._replays = settings.cuda_graphs and model.kernels.recorder() is not None
-        spare_pages = 1 if self._replays else 0
+        self.replays = settings.cuda_graphs and model.kernels.recorder() is not None
+        spare_pages = 1 if self.replays else 0
         self._caches = model.new_caches(self.num_pages + spare_pages)
         self._table_width = 1
         self._decoder: ReplayedDecoder | None = None
@@ -63,10 +65,6 @@ class ModelRunner:
     @torch.inference_mode()
     def run(self, segments: list[Segment], draws: list[Draw]) -> list[Token]:
         """One forward, and a token for each of `draws`. Neighbours with one distribution are drawn together."""
-        if self._replays and _is_uniform_decode(segments, draws):
-            decoder = self._decoder_for(draws[0].sampling)
-            return _as_tokens(decoder.step(segments, [each.uniform for each in draws]))
-
         device = self._model.kernels.device
         rows = torch.tensor([each.row for each in draws], dtype=torch.int64, device=device)
         hidden = self._model.forward(TokenBatch.of(segments, device), self._caches, rows)
@@ -76,6 +74,10 @@ class ModelRunner:
             chunk = slice(start, start + self._max_logit_rows)
             tokens += self._draw(self._model.logits(hidden[chunk]), draws[chunk])
         return tokens
+
+    def replay(self, segments: list[Segment], uniforms: np.ndarray, sampling: Sampling) -> Iterator[list[Token]]:
+        """Decode steps, each with a token for every segment. `uniforms` is [segments, steps]."""
+        return map(_as_tokens, self._decoder_for(sampling).steps(segments, uniforms))
 
     def _draw(self, logits: Tensor, draws: list[Draw]) -> list[Token]:
         tokens: list[Token] = []
@@ -104,17 +106,6 @@ def _cache_bytes(model: Transformer, settings: EngineSettings) -> float:
     if free_bytes is None:
         return HOST_CACHE_GIB * 2**30
     return _CACHE_SHARE * free_bytes
-
-
-def _is_uniform_decode(segments: list[Segment], draws: list[Draw]) -> bool:
-    """Whether every segment is one token that draws one, all with the same distribution."""
-    if len(draws) != len(segments):
-        return False
-    distribution = draws[0].sampling.distribution
-    for row, (segment, each) in enumerate(zip(segments, draws, strict=True)):
-        if len(segment.tokens) != 1 or each.row != row or each.sampling.distribution != distribution:
-            return False
-    return True
 
 
 def _as_tokens(scores: Scores) -> list[Token]:

@@ -8,7 +8,7 @@ lose their pages are computed again when they are next needed.
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
-from qarl.records import Segment, pages_for
+from qarl.records import PAGE_SIZE, Segment, pages_for
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Span:
 
     @property
     def missing_pages(self) -> int:
-        return pages_for(len(self.tokens)) - len(self.pages)
+        return max(0, pages_for(len(self.tokens)) - len(self.pages))
 
 
 @dataclass(eq=False, kw_only=True)
@@ -48,6 +48,12 @@ class Batch:
     num_tokens: int = 0
     rows: dict[Response, int] = field(default_factory=dict)
     """The responses that get a new token, each with the row of the forward that predicts it."""
+
+    @property
+    def is_decode(self) -> bool:
+        """Whether every segment is the last token of a response."""
+        has_prompt = any(segment.start < segment.prompt_length for segment in self.segments)
+        return len(self.rows) == self.num_tokens and not has_prompt
 
 
 class Scheduler:
@@ -120,6 +126,22 @@ class Scheduler:
             self._extend(batch, response)
         return batch
 
+    def reserve_steps(self, batch: Batch, num_steps: int) -> int:
+        """Add pages to a decode batch, so that it can take several steps. Gives how many it has room for.
+
+        Nobody is preempted for them.
+        """
+        for response, segment in zip(batch.rows, batch.segments, strict=True):
+            # The token that the last step draws is not cached.
+            wanted_pages = pages_for(len(response.tokens) + num_steps - 1)
+            while len(response.pages) < wanted_pages and self._find_free_page():
+                page = self.free_pages.pop()
+                response.pages.append(page)
+                segment.pages.append(page)
+            free_slots = len(response.pages) * PAGE_SIZE - len(response.tokens)
+            num_steps = min(num_steps, 1 + free_slots)
+        return num_steps
+
     def _has_room_for_next(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_responses:
             return False
@@ -144,13 +166,17 @@ class Scheduler:
         """Get pages for all of a response and its prompt. False if the response is preempted, or just was."""
         for span in (response.prompt, response):
             while span.missing_pages and response in self.running:
-                if self.free_pages:
+                if self._find_free_page():
                     span.pages.append(self.free_pages.pop())
-                elif self.idle:
-                    self._evict(next(iter(self.idle)))
                 else:
                     self._preempt_latest()
         return response in self.running
+
+    def _find_free_page(self) -> bool:
+        """Whether there is a free page, after evicting as many idle spans as that takes."""
+        while not self.free_pages and self.idle:
+            self._evict(next(iter(self.idle)))
+        return bool(self.free_pages)
 
     def _preempt_latest(self) -> None:
         latest = next(reversed(self.running))
