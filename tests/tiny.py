@@ -21,6 +21,13 @@ _COMMON = {
     "pad_token_id": None,
 }
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_GRANITE = {
+    "tie_word_embeddings": True,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.6,
+    "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}
 FAMILIES = {
     "llama": {
         "tie_word_embeddings": True,
@@ -29,15 +36,15 @@ FAMILIES = {
     "qwen2": {},
     "qwen3": {"head_dim": 48, "num_key_value_heads": 1, "tie_word_embeddings": True},
     "qwen3_moe": {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 32, "norm_topk_prob": True},
-    "granitemoe": {
-        "num_local_experts": 5,
-        "num_experts_per_tok": 3,
-        "intermediate_size": 64,
-        "tie_word_embeddings": True,
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.6,
-        "attention_multiplier": 0.2,
-        "logits_scaling": 1.5,
+    "granite": _GRANITE,
+    "granitemoe": {**_GRANITE, "num_local_experts": 5, "num_experts_per_tok": 3, "intermediate_size": 64},
+    "granitemoehybrid": {
+        **_GRANITE,
+        "layer_types": ["attention"] * 2,
+        "num_local_experts": 0,
+        "position_embedding_type": "rope",
+        "shared_intermediate_size": 64,
+        "mamba_n_heads": 2,
     },
 }
 TEMPLATE = (

@@ -108,6 +108,7 @@ def test_transformers_loads_our_weights(tiny_model, tmp_path, family, scheme):
         ("qwen3_moe", "bf16", {"head_scheme": "w8a8"}),
         ("granitemoe", "w4a16", {"unquantized": "layers.1", "head_scheme": "w8a8"}),
         ("granitemoe", "w8a8", {"unquantized": "self_attn"}),
+        ("granitemoehybrid", "w4a16", {"unquantized": "layers.1.mlp"}),
     ],
 )
 def test_transformers_loads_mixed_schemes(tiny_model, tmp_path, family, scheme, settings):
@@ -207,7 +208,13 @@ def test_hf_is_the_masters_in_bf16_with_the_tokenizer_and_quantizes_to_the_same_
 
 @pytest.mark.parametrize(
     ("family", "changes"),
-    [("qwen2", {}), ("qwen3_moe", {}), ("qwen3_moe", {"decoder_sparse_step": 2}), ("granitemoe", {})],
+    [
+        ("qwen2", {}),
+        ("qwen3_moe", {}),
+        ("qwen3_moe", {"decoder_sparse_step": 2}),
+        ("granitemoe", {}),
+        ("granitemoehybrid", {}),
+    ],
 )
 def test_peft_loads_the_adapter_as_the_merged_model(tiny_model, tmp_path, family, changes):
     from peft import AutoPeftModelForCausalLM

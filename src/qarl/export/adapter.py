@@ -10,7 +10,7 @@ from qarl.export.checkpoint import CheckpointModel
 from qarl.model import hub
 from qarl.model.files import local_path, write_json
 from qarl.model.folder import ModelFolder
-from qarl.model.layouts import pieces
+from qarl.model.layouts import stacked_with, stored_name
 from qarl.model.saving import write_tensors
 from qarl.run.identity import Identity
 from qarl.run.origin import COMMIT
@@ -36,9 +36,12 @@ def write_adapter(out: Path, source: CheckpointModel, run: Identity) -> None:
         "lora_alpha": rank,
         "target_modules": sorted({module.rpartition(".")[2] for module in dense}),
     }
+    other_ranks = {module.rpartition(".")[2]: len(a) for module, (a, _) in dense.items() if len(a) != rank}
     if experts:
         config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]
-        config["rank_pattern"] = config["alpha_pattern"] = {r".*\.gate_up_proj": 2 * rank}
+        other_ranks[r".*\.gate_up_proj"] = 2 * rank
+    if other_ranks:
+        config["rank_pattern"] = config["alpha_pattern"] = other_ranks
     write_tensors(out / "adapter_model.safetensors", tensors)
     write_json(out / "adapter_config.json", config)
     source.save_tokenizer(out)
@@ -60,8 +63,12 @@ def _base_model(run: Identity) -> dict[str, str]:
 def _dense_modules(source: CheckpointModel) -> dict[str, Factors]:
     modules = {}
     for name, shape in source.config.projections.items():
-        if len(shape) == 2:
-            modules[_name_in_transformers(source, name).removesuffix(".weight")] = source.factors(name)
+        module = _name_in_transformers(source, name).removesuffix(".weight")
+        if len(shape) == 2 and module not in modules:
+            # Where transformers holds several of our matrices as one, their adapters are one of their ranks' sum.
+            stacked = stacked_with(f"{name}.weight", source.config.layouts.in_memory)
+            each_a, each_b = zip(*map(source.factors, stacked), strict=True)
+            modules[module] = torch.cat(each_a), torch.block_diag(*each_b)
     return modules
 
 
@@ -84,8 +91,7 @@ def _expert_modules(source: CheckpointModel) -> dict[str, Factors]:
 
 
 def _name_in_transformers(source: CheckpointModel, projection: str) -> str:
-    [piece] = pieces(f"{projection}.weight", source.config.shapes, source.config.layouts.in_memory)
-    return piece.stored
+    return stored_name(f"{projection}.weight", source.config.layouts.in_memory)
 
 
 def _flatten_experts(a: Tensor, b: Tensor) -> Factors:

@@ -13,11 +13,11 @@ from torch import Tensor
 
 from qarl.model.config import LM_HEAD, ModelConfig
 from qarl.model.folder import ModelFolder
-from qarl.model.layouts import Piece, pieces
+from qarl.model.layouts import Layout, Piece, pieces, stacked_with
 from qarl.model.plan import Plan
 from qarl.model.saving import stored_tensors, write_folder
 from qarl.model.weights import Rounder
-from qarl.quant.formats import BF16, FP8, INT4, Format, QuantizedWeight, Scheme, dequantize
+from qarl.quant.formats import BF16, FP8, INT4, Format, QuantizedWeight, Scheme, concatenate, dequantize
 
 logger = logging.getLogger(__name__)
 
@@ -80,19 +80,25 @@ class Compressed:
 
         yield from stored_tensors(self.config, in_bf16, self.in_memory_layout, left_out)
         for name in as_codes:
-            weight = codes(name)
+            stacked = stacked_with(f"{name}.weight", self._layout(name))
+            # Matrices that share a tensor are written with the first of them.
+            if stacked[0] != f"{name}.weight":
+                continue
+            weight = concatenate([codes(each.removesuffix(".weight")) for each in stacked])
             for piece in self._pieces(name):
                 yield from _code_tensors(piece.stored, select(weight, piece.part), self.formats.get(name))
         if self.head_scheme:
             head = codes(self.config.head)
             yield from _code_tensors(f"{LM_HEAD}.weight", head, _usual_format(self.head_scheme))
 
-    def _pieces(self, name: str) -> list[Piece]:
+    def _layout(self, name: str) -> Layout:
         layouts = self.config.layouts
-        layout = layouts.published
         if name in self.plain_experts and layouts.per_expert is not None:
-            layout = layouts.per_expert
-        return pieces(f"{name}.weight", self.config.shapes, layout)
+            return layouts.per_expert
+        return layouts.published
+
+    def _pieces(self, name: str) -> list[Piece]:
+        return pieces(f"{name}.weight", self.config.shapes, self._layout(name))
 
     def _quantization_config(self, quantized: dict[str, Scheme]) -> dict[str, Any]:
         groups = []
@@ -126,7 +132,7 @@ class Compressed:
         ignored = []
         for name in routers + uncoded:
             ignored += [piece.stored.removesuffix(".weight") for piece in self._pieces(name)]
-        return ignored
+        return list(dict.fromkeys(ignored))
 
 
 def write_compressed(out: Path, source: ModelFolder, plan: Plan, rounder: Rounder, plain_experts: bool) -> None:

@@ -46,19 +46,33 @@ class Piece(NamedTuple):
 def pieces(name: str, shapes: Mapping[str, Shape], layout: Layout) -> list[Piece]:
     """The stored tensors that make up one of our weights. `shapes` holds all of the model's."""
     shape = shapes[name]
-    match = re.fullmatch(r"(model\.layers\.\d+\.)(.+)", name)
-    if not match or match[2] not in layout:
-        return [Piece(name, shape)]
-    layer, within_layer = match.groups()
-    stored = layer + layout[within_layer]
+    stored = stored_name(name, layout)
 
     if "{expert}" in stored:
         return [Piece(stored.format(expert=expert), shape[1:], part=expert) for expert in range(shape[0])]
 
-    stacked = [layer + ours for ours, theirs in layout.items() if theirs == layout[within_layer]]
+    stacked = stacked_with(name, layout)
     if len(stacked) == 1:
         return [Piece(stored, shape)]
     sizes = [shapes[each][-2] for each in stacked]
     start = sum(sizes[: stacked.index(name)])
     outputs = slice(start, start + shape[-2])
     return [Piece(stored, (*shape[:-2], sum(sizes), shape[-1]), stored_part=(..., outputs, ALL))]
+
+
+def stored_name(name: str, layout: Layout) -> str:
+    layer, within_layer = _split_at_layer(name)
+    return layer + layout.get(within_layer, within_layer)
+
+
+def stacked_with(name: str, layout: Layout) -> list[str]:
+    """All of our weights that lie in the same stored tensor as this one, in order."""
+    layer, within_layer = _split_at_layer(name)
+    if within_layer not in layout:
+        return [name]
+    return [layer + ours for ours, theirs in layout.items() if theirs == layout[within_layer]]
+
+
+def _split_at_layer(name: str) -> tuple[str, str]:
+    within_layer = re.sub(r"^model\.layers\.\d+\.", "", name)
+    return name.removesuffix(within_layer), within_layer

@@ -5,9 +5,9 @@ config.json that it understands besides the shared ones. An option that it does 
 """
 
 import importlib
+import json
 import logging
 import pkgutil
-from copy import deepcopy
 from typing import Any
 
 from qarl.errors import QarlError
@@ -88,13 +88,19 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
         _refuse_huge_sizes(raw)
         _refuse_unimplemented(other_keys)
         # Copy first: transformers fills in the RoPE parameters in place, and `raw` is saved again with the model.
-        config = family.read(config_class(**deepcopy(raw)))
+        values = json.loads(json.dumps(raw), object_hook=_decode_infinity)
+        config = family.read(config_class(**values))
     except QarlError:
         raise
     except Exception as error:  # transformers' checks raise many types.
         raise QarlError(f"config.json is not valid: {' '.join(str(error).split()):.300}") from None
     _check_remaining_keys(other_keys, config_class)
     return config
+
+
+def _decode_infinity(value: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if "__float__" in value else value
 
 
 def _refuse_huge_sizes(raw: dict[str, Any]) -> None:

@@ -1,21 +1,13 @@
-"""Granite MoE: experts in every layer, and multipliers on embeddings, attention, residuals and logits."""
+"""Granite MoE: Granite 3 with experts in every layer."""
 
 from typing import Any
 
 from qarl.model.config import ModelConfig
-from qarl.model.hf_config import read_attention, read_model
+from qarl.model.families.granite import GRANITE_KEYS, read_granite
 from qarl.model.layouts import Layouts
-from qarl.model.specs import LayerSpec, MoeSpec, require_positive
+from qarl.model.specs import MoeSpec
 
-KEYS = {
-    "attention_bias",
-    "attention_multiplier",
-    "embedding_multiplier",
-    "logits_scaling",
-    "num_experts_per_tok",
-    "num_local_experts",
-    "residual_multiplier",
-}
+KEYS = {*GRANITE_KEYS, "num_experts_per_tok", "num_local_experts"}
 
 LAYOUTS = Layouts(
     published={
@@ -39,15 +31,5 @@ LAYOUTS = Layouts(
 
 
 def read(hf: Any) -> ModelConfig:
-    require_positive(attention_multiplier=hf.attention_multiplier)
-    bias = hf.attention_bias
-    attention = read_attention(hf, qkv_bias=bias, output_bias=bias, scale=hf.attention_multiplier)
     moe = MoeSpec(hf.intermediate_size, hf.num_local_experts, hf.num_experts_per_tok, renormalize=True)
-    return read_model(
-        hf,
-        [LayerSpec(attention, moe)] * hf.num_hidden_layers,
-        embedding_multiplier=hf.embedding_multiplier,
-        residual_multiplier=hf.residual_multiplier,
-        logits_divisor=hf.logits_scaling,
-        layouts=LAYOUTS,
-    )
+    return read_granite(hf, moe, LAYOUTS)
