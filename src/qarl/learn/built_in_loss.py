@@ -46,7 +46,7 @@ class BuiltInLoss:
             useful = list(compress(batch, needs_backward.tolist()))
             if not useful:
                 return None
-            if _num_tokens(useful) < RERUN_BELOW * _num_tokens(batch):
+            if _tokens_run(passes, useful) < RERUN_BELOW * _tokens_run(passes, batch):
                 del losses  # Free its activations before the second forward.
                 losses = self._losses(passes, useful, noise_kl, logprobs)
             return losses.loss.sum() / normalizer
@@ -72,5 +72,5 @@ class BuiltInLoss:
         return compute_losses(self.objective, Responses(*loss_arguments(batch, logprobs), reference, noise_kl))
 
 
-def _num_tokens(examples: list[Example]) -> int:
-    return sum(len(example.token_ids) for example in examples)
+def _tokens_run(passes: Passes, examples: list[Example]) -> int:
+    return sum(len(example.token_ids) for example in passes.group_equals(examples))

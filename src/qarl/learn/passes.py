@@ -34,7 +34,24 @@ class Passes:
 
     def forward(self, model: Transformer, batch: list[Example]) -> list[Tensor]:
         """One micro-batch's log-probs, with gradients if they are on."""
-        return response_logprobs(model, batch, batch[0].temperature, self.settings.recompute_activations)
+        equals = self.group_equals(batch)
+        firsts = list(equals)
+        logprobs = response_logprobs(model, firsts, batch[0].temperature, self.settings.recompute_activations)
+        # Equal examples share one tensor, so autograd adds up their gradients before it goes through the model.
+        shared: dict[Example, Tensor] = {}
+        for first, values in zip(firsts, logprobs, strict=True):
+            shared |= dict.fromkeys(equals[first], values)
+        return [shared[example] for example in batch]
+
+    def group_equals(self, examples: list[Example]) -> dict[Example, list[Example]]:
+        """The examples that are run, each with all those that take its log-probs: itself and any equal ones."""
+        if self.settings.backward == "float":
+            return {example: [example] for example in examples}
+        groups: dict[object, list[Example]] = {}
+        for example in examples:
+            inputs = (tuple(example.prompt_ids), tuple(example.token_ids), example.temperature)
+            groups.setdefault(inputs, []).append(example)
+        return {group[0]: group for group in groups.values()}
 
     @torch.no_grad()
     def score(self, model: Transformer, examples: list[Example]) -> list[Tensor]:
@@ -73,10 +90,12 @@ class Passes:
         return {examples[index]: value for index, value in self.ranks.join(by_index)}
 
     def _own_batches(self, examples: list[Example]) -> Iterator[list[Example]]:
-        """This rank's micro-batches. Each has a single temperature."""
+        """This rank's micro-batches. Each has a single temperature, and equal examples go together."""
+        equals = self.group_equals(examples)
+        firsts = list(equals)
         by_temperature: dict[float, list[int]] = {}
-        for index in own_share(examples, range(len(examples)), self.ranks):
-            by_temperature.setdefault(examples[index].temperature, []).append(index)
+        for index in own_share(firsts, range(len(firsts)), self.ranks):
+            by_temperature.setdefault(firsts[index].temperature, []).append(index)
         for indices in by_temperature.values():
-            for batch in micro_batches(examples, indices, self.settings.micro_batch_tokens):
-                yield [examples[index] for index in batch]
+            for batch in micro_batches(firsts, indices, self.settings.micro_batch_tokens):
+                yield [example for index in batch for example in equals[firsts[index]]]
