@@ -79,7 +79,9 @@ class _Measured(Exception):
 
 def time_the_parts() -> Counter[str]:
     """Wrap each kernel with a timer. Time goes to the outermost part, and the count starts with the step."""
-    from qarl.kernels import products
+    from qarl.kernels.cpu.lm_head import SparseHeadBackward
+    from qarl.kernels.cpu.products import IntegerBackward
+    from qarl.kernels.products import DequantizedBackward
     from qarl.kernels.select import select_kernels
     from qarl.learn.optimizer import Optimizer
     from qarl.model.weights import Weights
@@ -106,12 +108,14 @@ def time_the_parts() -> Counter[str]:
     wrap(type(kernels), "gemm", lambda _, x, weight, *rest: f"forward gemm, {weight.scheme.weights.name}")
     for method in ("attention", "rms_norm", "swiglu", "score", "sample"):
         wrap(type(kernels), method, f"forward {method}")
-    for method in ("quantize", "dequantize", "unpack"):
-        wrap(type(kernels), method, "backward dequantizing")
     for method in ("attention", "rms_norm", "swiglu", "score"):
         wrap(type(kernels.gradients), method, f"backward {method}")
-    wrap(products, "_matmul", "backward matmul")
-    wrap(products, "_add_product", "backward add_product")
+    for products in (DequantizedBackward, IntegerBackward):
+        wrap(products, "__init__", "backward unpacking")
+        wrap(products, "input_gradient", "backward product for the input")
+        wrap(products, "add_weight_gradient", "backward product for the weight")
+    for method in ("keep", "backward"):
+        wrap(SparseHeadBackward, method, "backward head")
     wrap(Optimizer, "step", "optimizer")
     for method in ("quantize", "flipped_since"):
         wrap(Weights, method, "requantizing and packing")

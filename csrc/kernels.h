@@ -62,6 +62,27 @@ void attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_
 void int8_attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
                              const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out);
 
+// gemm_gradient.cpp. Each takes `n` outputs, from `first_output` on, of a gradient whose rows have `stride`.
+// The codes are those of `quantize`: the weight's for the input's gradient, and the input's for the weight's.
+bool has_pair_dot();
+void add_input_gradient(const void* grad, bool is_fp32, int64_t stride, int64_t first_output, int64_t m,
+                        const int32_t* offsets, int64_t experts, int64_t n, int64_t k, const uint8_t* codes,
+                        const bf16* scales, int format, int64_t group, float* out);
+void add_weight_gradient(const void* grad, bool is_fp32, int64_t stride, int64_t first_output, int64_t m,
+                         const int32_t* offsets, int64_t experts, int64_t n, int64_t k, const uint8_t* codes,
+                         const bf16* scales, int format, int64_t group, float* out);
+
+// head_gradient.cpp. `columns` and `values` are [rows, capacity], and a row has `counts[row]` entries, in order.
+// A count above `capacity` means that the row did not fit. The two products multiply each row by its `grad`.
+void thin_softmax_gradient(const float* logits, int64_t rows, int64_t vocabulary, float temperature, const int64_t* tokens,
+                           const float* logprobs, float share, int64_t capacity, int32_t* counts, int32_t* columns,
+                           float* values);
+void sparse_input_gradient(const float* grad, int64_t rows, int64_t capacity, const int32_t* counts, const int32_t* columns,
+                           const float* values, const bf16* weight, int64_t width, float* out);
+void add_sparse_weight_gradient(const float* grad, int64_t rows, int64_t capacity, const int32_t* counts,
+                                const int32_t* columns, const float* values, const float* x, int64_t width,
+                                int64_t vocabulary, float* out);
+
 template <class F>
 void for_each_kernel(F f) {
   f("quantize", quantize);
@@ -84,6 +105,12 @@ void for_each_kernel(F f) {
   f("swiglu_gradient", swiglu_gradient);
   f("attention_gradient", attention_gradient);
   f("int8_attention_gradient", int8_attention_gradient);
+  f("has_pair_dot", has_pair_dot);
+  f("add_input_gradient", add_input_gradient);
+  f("add_weight_gradient", add_weight_gradient);
+  f("thin_softmax_gradient", thin_softmax_gradient);
+  f("sparse_input_gradient", sparse_input_gradient);
+  f("add_sparse_weight_gradient", add_sparse_weight_gradient);
 }
 
 }  // namespace qarl

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from dataclasses import replace
 
 import torch
 from emulation.remote import emulated_kernels
@@ -10,6 +11,7 @@ from qarl.kernels.cpu import native
 from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.reference import ReferenceKernels
 from qarl.kernels.select import select_kernels
+from qarl.quant.formats import SCALE_RULES, SCHEMES
 
 EMULATED = os.environ.get("QARL_EMULATE", "").split()
 NAMES = EMULATED or os.environ.get("QARL_KERNELS", "").split() or ["reference", *native.instruction_sets()]
@@ -37,3 +39,17 @@ def same_bits(a, b):
     """Stricter than torch.equal: it tells 0 from -0, and holds NaN equal to itself."""
     a, b = a.detach().cpu().contiguous(), b.detach().cpu().contiguous()
     return a.dtype == b.dtype and a.shape == b.shape and torch.equal(a.view(torch.uint8), b.view(torch.uint8))
+
+
+def scheme_of(name, group):
+    scheme = SCHEMES[name]
+    return replace(scheme, group=group, divisors=SCALE_RULES["search"]) if scheme.grouped else scheme
+
+
+def uneven(*shape):
+    """Values of very different sizes, as real activations have."""
+    return torch.randn(*shape) * torch.randn(*shape).exp()
+
+
+def packed(kernels, weight, scheme):
+    return kernels.pack(kernels.quantize(weight.to(kernels.device), scheme))

@@ -1,14 +1,13 @@
 """Quantization, packing and GEMM on every backend: accuracy against float64, and bits against the batch."""
 
-from dataclasses import replace
 from itertools import pairwise
 
 import pytest
 import torch
-from backends import same_bits, threads
+from backends import packed, same_bits, scheme_of, threads, uneven
 
 from qarl.quant import formats as quant
-from qarl.quant.formats import SCALE_RULES, SCHEMES
+from qarl.quant.formats import SCHEMES
 
 # N, K and the 4-bit group: odd sizes, a real one, and groups longer and shorter than a kernel's chunk.
 SHAPES = [(37, 72, 24), (130, 576, 64), (19, 256, 128), (5, 8, 8)]
@@ -16,20 +15,6 @@ CASES = [(scheme, *shape) for scheme in SCHEMES for shape in SHAPES] + [
     (s, 21, 43, None) for s in ("bf16", "w8a8", "fp8")
 ]
 cases = pytest.mark.parametrize(("scheme", "n", "k", "group"), CASES)
-
-
-def scheme_of(name, group):
-    scheme = SCHEMES[name]
-    return replace(scheme, group=group, divisors=SCALE_RULES["search"]) if scheme.grouped else scheme
-
-
-def uneven(*shape):
-    """Values of very different sizes, as real activations have."""
-    return torch.randn(*shape) * torch.randn(*shape).exp()
-
-
-def packed(kernels, weight, scheme):
-    return kernels.pack(kernels.quantize(weight.to(kernels.device), scheme))
 
 
 def exact_product(x, weight, scheme):

@@ -100,7 +100,7 @@ class Ops:
             self._add_gradient(f"{norm.name}.weight", grad_weight)
             return (grad_x,)
 
-        return _apply(forward, backward, x)
+        return _apply_cheap(forward, backward, x)
 
     def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         def forward(qkv: Tensor) -> Tensor:
@@ -115,7 +115,7 @@ class Ops:
         def backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor]:
             return (self.kernels.gradients.swiglu(grad, gate_up),)
 
-        return _apply(self.kernels.swiglu, backward, gate_up)
+        return _apply_cheap(self.kernels.swiglu, backward, gate_up)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their weights. Only the weights have a gradient."""
@@ -139,7 +139,7 @@ class Ops:
         def backward(grad: Tensor, x: Tensor) -> tuple[Tensor]:
             return (grad[places].sum(1, dtype=torch.float32),)
 
-        return _apply(forward, backward, x)
+        return _apply_cheap(forward, backward, x)
 
     def combine(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor, multiplier: float) -> Tensor:
         """See `Kernels.combine`."""
@@ -164,9 +164,10 @@ class Ops:
             logprobs = hidden.new_empty(len(tokens), dtype=torch.float32)
             for chunk, rows in enumerate(chunks):
                 logits = self.kernels.gemm(hidden[rows], head.weight, dtype=torch.float32)
-                logprobs[rows] = self.kernels.score(logits, temperature, tokens[rows]).logprobs
+                scores = self.kernels.score(logits, temperature, tokens[rows])
+                logprobs[rows] = scores.logprobs
                 if needs_backward:
-                    head_backward.keep(chunk, logits)
+                    head_backward.keep(chunk, logits, scores)
             return logprobs
 
         def backward(grad: Tensor, hidden: Tensor) -> tuple[Tensor]:
@@ -182,7 +183,7 @@ class Ops:
     def _linear_backward(self, layer: Linear, grad: Tensor, x: Tensor, offsets: Tensor | None) -> Tensor:
         """Add the gradients of the layer's matrices and biases, and return that of its input."""
         products = self.kernels.gemm_backward(layer.weight)
-        grad = grad.to(self.kernels.gradients.dtype)
+        grad = self.kernels.gradients.for_products(grad)
         if layer.bias is not None:
             for name, outputs in layer.outputs.items():
                 self._add_gradient(f"{name}.bias", grad[:, outputs].sum(0, dtype=torch.float32))
@@ -214,13 +215,44 @@ def _apply(forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs
     return forward(*inputs)
 
 
+def _apply_cheap(forward: Callable[..., Tensor], backward: Callable[..., Any], x: Tensor) -> Tensor:
+    """As `_apply`, but a kernel that reads the result does not keep it for the backward: it is computed again there."""
+    result = _apply(forward, backward, x)
+    node: Any = result.grad_fn
+    if node is not None:
+        node.compute_again = forward
+    return result
+
+
 class _Function(torch.autograd.Function):
+    """`ctx` is the kernel's node in the graph, and so the `grad_fn` of its result."""
+
     @staticmethod
-    def forward(ctx: Any, forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Tensor | None
+    ) -> Tensor:
         ctx.gradients = backward
-        ctx.save_for_backward(*inputs)
+        ctx.inputs = None
+        ctx.cheap_nodes = {}
+        kept = list(inputs)
+        for index, x in enumerate(inputs):
+            if x is not None and hasattr(x.grad_fn, "compute_again"):
+                ctx.cheap_nodes[index] = x.grad_fn
+                kept[index] = None
+        ctx.save_for_backward(*kept)
         return forward(*inputs)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.gradients(grad.contiguous(), *ctx.saved_tensors)
+        inputs = _inputs_of(ctx)
+        ctx.inputs = None
+        return None, None, *ctx.gradients(grad.contiguous(), *inputs)
+
+
+def _inputs_of(node: Any) -> list[Tensor]:
+    # Hold them until the node's own backward: under `checkpoint`, saved tensors can be read only once.
+    if node.inputs is None:
+        node.inputs = list(node.saved_tensors)
+        for index, source in node.cheap_nodes.items():
+            node.inputs[index] = source.compute_again(*_inputs_of(source))
+    return node.inputs

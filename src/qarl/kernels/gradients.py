@@ -23,6 +23,10 @@ class Gradients:
         self.dtype = dtype
         """What matrices are multiplied in: bf16 where the hardware has it, else fp32."""
 
+    def for_products(self, grad: Tensor) -> Tensor:
+        """A gradient in the type that the backend's `GemmBackward` takes."""
+        return grad.to(self.dtype)
+
     def rms_norm(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
         def forward(x: Tensor, weight: Tensor) -> Tensor:
             return F.rms_norm(x, weight.shape, weight, eps)

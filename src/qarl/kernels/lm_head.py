@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from qarl.kernels.protocol import GemmBackward, Kernels, PackedWeight, WeightBuffers
+from qarl.kernels.protocol import GemmBackward, Kernels, PackedWeight, Scores, WeightBuffers
 
 # How many logits are computed at once.
 LOGITS_PER_CHUNK = 1 << 24
@@ -22,7 +22,7 @@ class DenseHeadBackward:
         self._kept_logits: dict[int, Tensor] = {}
         self._products: GemmBackward | None = None
 
-    def keep(self, chunk: int, logits: Tensor) -> None:
+    def keep(self, chunk: int, logits: Tensor, scores: Scores) -> None:
         logits_per_chunk = self.rows_per_chunk * self.weight.shape[0]
         if len(self._kept_logits) < LOGITS_KEPT // logits_per_chunk:
             self._kept_logits[chunk] = logits
@@ -30,7 +30,7 @@ class DenseHeadBackward:
     def backward(self, chunk: int, grad: Tensor, hidden: Tensor, tokens: Tensor, buffers: WeightBuffers) -> Tensor:
         gradients = self.kernels.gradients
         grad_logits = gradients.score(grad, self.take_logits(chunk, hidden), self.temperature, tokens)
-        grad_logits = grad_logits.to(gradients.dtype)
+        grad_logits = gradients.for_products(grad_logits)
         if self._products is None:
             self._products = self.kernels.gemm_backward(self.weight)
         if buffers:

@@ -53,7 +53,7 @@ class GemmBackward(Protocol):
     """The two products in the backward of `gemm`, for one weight. It may be used for several chunks of rows.
 
     The backward is straight-through: rounding passes a gradient unchanged, and each side meets the other's rounded
-    values. `grad` is the gradient of `x @ weight.T`, in `Gradients.dtype`. The products need be only close, not exact.
+    values. `grad` is the gradient of `x @ weight.T`, from `Gradients.for_products`. The products need be only close.
     """
 
     def input_gradient(self, grad: Tensor, offsets: Tensor | None) -> Tensor:
@@ -69,7 +69,7 @@ class HeadBackward(Protocol):
     rows_per_chunk: int
     """How many rows' logits are made at once, in the forward too."""
 
-    def keep(self, chunk: int, logits: Tensor) -> None:
+    def keep(self, chunk: int, logits: Tensor, scores: Scores) -> None:
         """The forward offers each chunk's fp32 logits in turn, and does not read them again."""
 
     def backward(self, chunk: int, grad: Tensor, hidden: Tensor, tokens: Tensor, buffers: WeightBuffers) -> Tensor:
@@ -93,8 +93,10 @@ class Kernels(Protocol):
     device: torch.device
     backward: BackwardName
     """The setting that the backend was made with."""
-    gradients: Gradients
-    """The backward of every kernel but `gemm`."""
+
+    @property
+    def gradients(self) -> Gradients:
+        """The backward of every kernel but `gemm`."""
 
     def free_memory(self) -> int | None:
         """The bytes left in the device's own memory. None if it uses the host's."""

@@ -12,17 +12,17 @@ from torch import Tensor, bfloat16, float32, int32, int64
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu import native
 from qarl.kernels.cpu.gradients import CpuGradients
+from qarl.kernels.cpu.lm_head import SparseHeadBackward
 from qarl.kernels.cpu.native import address
-from qarl.kernels.gradients import Gradients
+from qarl.kernels.cpu.products import IntegerBackward
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.lm_head import DenseHeadBackward
 from qarl.kernels.products import DequantizedBackward
 from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Scores
 from qarl.kernels.settings import BackwardName
-from qarl.quant.formats import BF16, FP8, INT4, INT8, QuantizedWeight, Scheme
+from qarl.quant.formats import BF16, INT4, INT8, QuantizedWeight, Scheme
 
-# As in csrc/kernels.h.
-_FORMATS = {BF16: 0, INT8: 1, INT4: 2, FP8: 3}
+_FORMATS = native.FORMATS
 
 
 class CpuKernels:
@@ -35,7 +35,7 @@ class CpuKernels:
         self._native = native.load(self.instruction_set)
         self._panel = self._native.panel_width()
         has_bf16_products = self.instruction_set == "avx512"
-        self.gradients: Gradients = CpuGradients(self._native, bfloat16 if has_bf16_products else float32)
+        self.gradients = CpuGradients(self._native, bfloat16 if has_bf16_products else float32, backward)
 
     def free_memory(self) -> int | None:
         return None
@@ -125,9 +125,13 @@ class CpuKernels:
         return out
 
     def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
+        if self.gradients.in_integers:
+            return IntegerBackward(self, self._native, weight)
         return DequantizedBackward(self, weight)
 
     def head_backward(self, weight: PackedWeight, temperature: float) -> HeadBackward:
+        if self.backward == "auto":
+            return SparseHeadBackward(self, self._native, weight, temperature)
         return DenseHeadBackward(self, weight, temperature)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:

@@ -9,15 +9,23 @@ from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.native import address
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.settings import BackwardName
 from qarl.quant.formats import INT8
 
 _ROWS_PER_BLOCK = 64
 
 
 class CpuGradients(Gradients):
-    def __init__(self, native: ModuleType, dtype: torch.dtype) -> None:
+    def __init__(self, native: ModuleType, dtype: torch.dtype, backward: BackwardName) -> None:
         super().__init__(dtype)
         self._native = native
+        # With AMX, torch's bf16 products are faster than any in vector registers.
+        has_amx = dtype is bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False)
+        self.in_integers = backward == "auto" and bool(native.has_pair_dot()) and not has_amx
+        """Whether a GEMM's backward multiplies by the codes, and not by dequantized weights."""
+
+    def for_products(self, grad: Tensor) -> Tensor:
+        return grad if self.in_integers else super().for_products(grad)
 
     def rms_norm(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
         rows, width = x.shape

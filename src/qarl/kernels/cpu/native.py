@@ -9,6 +9,10 @@ import torch
 from torch import Tensor
 
 from qarl.errors import QarlError
+from qarl.quant.formats import BF16, FP8, INT4, INT8
+
+# As in csrc/kernels.h.
+FORMATS = {BF16: 0, INT8: 1, INT4: 2, FP8: 3}
 
 
 def instruction_sets() -> list[str]:
