@@ -179,7 +179,7 @@ def test_a_sharded_model_loads_without_a_second_copy(tiny_model, tmp_path):
     size = 4 * model.num_parameters()
     qarl.load(tiny_model())  # Imports take memory too.
 
-    _policy, peak = with_peak(lambda: qarl.load(tmp_path, scheme="w8a8"))
+    _policy, peak = with_peak(lambda: qarl.load(tmp_path, scheme="w8a8", calibration="none"))
     assert peak < size / 4 + size / 4, "int8 codes, and less than half a shard"
     _masters, peak = with_peak(lambda: Masters(ModelFolder(tmp_path), select_kernels()))
     assert peak < 2 * size + size / 4, "masters and gradients, and less than half a shard"

@@ -6,8 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from qarl.errors import QarlError
 from qarl.export.checkpoint import CheckpointModel
 from qarl.model import hub
+from qarl.model.adapter_config import ADAPTER_CONFIG
 from qarl.model.files import local_path, write_json
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import stacked_with, stored_name
@@ -43,14 +45,18 @@ def write_adapter(out: Path, source: CheckpointModel, run: Identity) -> None:
     if other_ranks:
         config["rank_pattern"] = config["alpha_pattern"] = other_ranks
     write_tensors(out / "adapter_model.safetensors", tensors)
-    write_json(out / "adapter_config.json", config)
+    write_json(out / ADAPTER_CONFIG, config)
     source.save_tokenizer(out)
 
 
 def _base_model(run: Identity) -> dict[str, str]:
     """The run's --model in the form that peft takes: a model folder, or a hub name with its revision apart."""
     model = run.settings["model"]
-    if path := local_path(model):
+    if (path := local_path(model)) and (path / ADAPTER_CONFIG).exists():
+        raise QarlError(
+            f"the run began from the adapter {model}, and peft cannot stack another on it. Use --format hf."
+        )
+    if path:
         is_run = (path / "config.toml").exists()
         return {"base_model_name_or_path": str(ModelFolder(model).path) if is_run else model}
     commit = run.fingerprints.get(COMMIT)

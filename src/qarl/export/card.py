@@ -5,8 +5,8 @@ import re
 from pathlib import Path
 from typing import Any
 
+from qarl.model.brought_settings import PROMPTS_FILE
 from qarl.model.files import write_json
-from qarl.model.stored_prompts import PROMPTS_FILE
 
 _INTRODUCTION = f"""# Prompts
 

@@ -17,10 +17,10 @@ from qarl.export.adapter import write_adapter
 from qarl.export.card import write_card
 from qarl.export.checkpoint import CheckpointModel
 from qarl.kernels.select import select_kernels
+from qarl.model.brought_settings import PROMPT_SETTINGS
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import Plan, make_plan
 from qarl.model.saving import save_model
-from qarl.model.stored_prompts import PROMPT_SETTINGS
 from qarl.model.weights import Rounder
 from qarl.quant.dither import dither
 from qarl.quant.settings import QuantSettings

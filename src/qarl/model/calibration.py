@@ -14,8 +14,9 @@ from torch import Tensor
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.kernels.protocol import Kernels
 from qarl.model.config import ModelConfig
-from qarl.quant.dither import dither
+from qarl.quant.dither import dither, random_offsets
 from qarl.quant.formats import QuantizedWeight, Scheme, quantize_with_offsets
+from qarl.quant.given_scales import quantize_to_scales
 
 # What a weight can have. A tensor's key is the weight's name and then one of these.
 INPUT_FACTORS = ":input_factors"
@@ -26,6 +27,9 @@ SCALES = ":scales"
 """The scale of each group of a 4-bit matrix."""
 OFFSETS = ":offsets"
 """What is added to each weight of a 4-bit matrix before it is rounded."""
+GIVEN_SCALES = ":given_scales"
+"""The scales that a quantized checkpoint brought. They take the place of all of the above."""
+_SHARDED = (SCALES, OFFSETS, GIVEN_SCALES)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -40,9 +44,7 @@ class Calibration:
         """A bf16 copy of this rank's rows of a weight, with its factors applied."""
         if not self.dithers:
             return own_rows.to(torch.bfloat16, copy=True)
-        num_rows, *row_shape = config.shapes[name]
-        first_place = ranks.rows(num_rows).start * math.prod(row_shape)
-        rounded = dither(own_rows, name, first_place)
+        rounded = dither(own_rows, name, _first_place(name, config, ranks))
         self.apply_factors(name, rounded, ranks)
         return rounded
 
@@ -50,6 +52,9 @@ class Calibration:
         self, name: str, own_rows: Tensor, scheme: Scheme, kernels: Kernels, config: ModelConfig, ranks: Ranks = ALONE
     ) -> QuantizedWeight:
         """The codes and scales of this rank's rows of a matrix."""
+        if name + GIVEN_SCALES in self.tensors:
+            offsets = random_offsets(own_rows, name, _first_place(name, config, ranks)) if self.dithers else 0.5
+            return quantize_to_scales(own_rows, self.tensors[name + GIVEN_SCALES], offsets, scheme)
         if not self.dithers:
             return kernels.quantize(own_rows, scheme)
         rounded = self.bf16(name, own_rows, config, ranks)
@@ -75,7 +80,7 @@ class Calibration:
         for key in keys:
             tensor = ranks.on_first(partial(self.tensors.get, key))
             assert tensor is not None
-            if key.endswith((SCALES, OFFSETS)):
+            if key.endswith(_SHARDED):
                 tensor = tensor[ranks.rows(len(tensor))]
             # Copy a shard: as a view, it would keep the whole tensor alive.
             tensors[key] = tensor.to(device, copy=ranks.size > 1)
@@ -85,7 +90,7 @@ class Calibration:
         """The whole tensors on the first rank, and none on the others. All ranks call this together."""
         tensors = {}
         for key, tensor in self.tensors.items():
-            if key.endswith((SCALES, OFFSETS)):
+            if key.endswith(_SHARDED):
                 name, _, _ = key.partition(":")
                 tensor = ranks.gather_rows(tensor, config.shapes[name][0])
             if ranks.rank == 0:
@@ -95,6 +100,12 @@ class Calibration:
 
 UNCALIBRATED = Calibration(dithers=False)
 """Every weight is rounded to nearest."""
+
+
+def _first_place(name: str, config: ModelConfig, ranks: Ranks) -> int:
+    """Where this rank's rows start in the flattened weight."""
+    num_rows, *row_shape = config.shapes[name]
+    return ranks.rows(num_rows).start * math.prod(row_shape)
 
 
 def _factor_keys(name: str) -> list[str]:

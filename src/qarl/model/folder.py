@@ -4,6 +4,7 @@ Only JSON, safetensors and tokenizer files are read, so nothing in a model runs 
 """
 
 import logging
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,29 +13,48 @@ from torch import Tensor
 
 from qarl.errors import QarlError
 from qarl.model import hub
+from qarl.model.adapter_config import ADAPTER_CONFIG, AdapterConfig
+from qarl.model.config import ModelConfig
 from qarl.model.families import read_config
 from qarl.model.files import local_path, read_json
+from qarl.model.stored_adapter import StoredAdapter
+from qarl.model.stored_scheme import read_scheme
 from qarl.model.stored_weights import StoredWeights
-from qarl.model.tokenizer import LoadedTokenizer, load_tokenizer
+from qarl.model.tokenizer import LoadedTokenizer, has_tokenizer, load_tokenizer
 from qarl.records import OUTDATED
 
 logger = logging.getLogger(__name__)
+
+_NOT_SAFETENSORS = "Save it as safetensors: pickled weights are never loaded."
 
 
 class ModelFolder:
     """Opening one reads only the config. A hub model's weights are fetched when first asked for."""
 
-    def __init__(self, model: str | Path) -> None:
-        """`model` is a model folder, a run folder, or a hub name with an optional `@REVISION`."""
+    def __init__(self, model: str | Path, is_base: bool = False) -> None:
+        """`model` is a model folder, a run folder, or a hub name with an optional `@REVISION`.
+
+        It may hold floats, compressed-tensors codes, or a PEFT adapter, unless it `is_base` of another adapter.
+        """
         self.name = str(model)
         local = local_path(model)
         self.path = _model_in(local.absolute()) if local else hub.download(self.name)
         self.commit = None if local else self.path.name
         """The hub's commit that all files come from. None for a local folder."""
-        if (self.path / "adapter_config.json").exists():
-            raise QarlError(f"{self.name} holds a PEFT adapter. Merge it with `merge_and_unload`, and save the result.")
-        self.raw_config = read_json(self.path / "config.json")
-        self.config = read_config(self.raw_config)
+        self.adapter = AdapterConfig.read(self.path) if (self.path / ADAPTER_CONFIG).exists() else None
+        """Set if the folder holds a PEFT adapter. All that it lacks then comes from its base model."""
+        if self.adapter and is_base:
+            raise QarlError(f"{self.name} is an adapter too. Merge it first: qarl export ADAPTER --out FOLDER")
+        self._base = _open_base(self.name, self.adapter) if self.adapter else self
+        self.generation_config = self._base.path / "generation_config.json"
+
+        self.raw_config = _read_config_json(self._base.path, self._base.name)
+        """Without any `quantization_config`, since `value` gives floats."""
+        quantization_config = self.raw_config.pop("quantization_config", None)
+        self._stored_scheme = read_scheme(quantization_config) if quantization_config else None
+        self.config: ModelConfig = self._base.config if self.adapter else read_config(self.raw_config)
+        if self.adapter or quantization_config:
+            self.config = replace(self.config, stored_bytes=4)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -53,32 +73,58 @@ class ModelFolder:
     def end_tokens(self) -> frozenset[int]:
         """Every id that any of the model's files calls an end. Nothing else in generation_config.json is used."""
         values = [self.tokenizer.eos_token_id, self.raw_config.get("eos_token_id")]
-        generation_config = self.path / "generation_config.json"
-        if generation_config.exists():
-            values.append(read_json(generation_config).get("eos_token_id"))
+        if self.generation_config.exists():
+            values.append(read_json(self.generation_config).get("eos_token_id"))
         ids: list[Any] = []
         for value in values:
             ids += value if isinstance(value, list) else [value]
         return frozenset(id for id in ids if isinstance(id, int))
 
     def value(self, name: str) -> Tensor:
-        """One weight, in the type that it is stored in."""
-        return self._weights.read(name)
+        """One weight, in the type that it is stored in. Codes, and weights with an adapter, are given in fp32."""
+        weight = self._base._weights.read(name)
+        return self._adapter_weights.merge(name, weight) if self.adapter else weight
+
+    @cached_property
+    def quantization(self) -> dict[str, Any]:
+        """The settings with which a quantized checkpoint keeps its codes. Empty for an unquantized one."""
+        stored = self._stored_scheme
+        if stored is None:
+            return {}
+        quantized = self._base._weights.quantized
+        unquantized = [name for name in self.config.projections if name not in quantized]
+        return {
+            "scheme": stored.scheme,
+            "group_size": stored.group_size,
+            "unquantized": [] if stored.scheme == "bf16" else unquantized,
+            "head_scheme": stored.head_scheme if self.config.head in quantized else "bf16",
+        }
+
+    def scales(self, name: str) -> Tensor:
+        """The scales of a weight that a quantized checkpoint holds as codes."""
+        return self._base._weights.scales(name)
 
     @cached_property
     def _loaded_tokenizer(self) -> LoadedTokenizer:
-        return load_tokenizer(self.path, self.name)
+        owner = self if has_tokenizer(self.path) else self._base
+        return load_tokenizer(owner.path, owner.name)
+
+    @cached_property
+    def _adapter_weights(self) -> StoredAdapter:
+        assert self.adapter is not None
+        [file] = self._fetch(["adapter_model.safetensors"], _NOT_SAFETENSORS)
+        return StoredAdapter(file, self.adapter, self.config)
 
     @cached_property
     def _weights(self) -> StoredWeights:
         index = self.path / "model.safetensors.index.json"
         if index.exists() and not (self.path / "model.safetensors").exists():
-            names = _shard_names(index)
-            remedy = "Download or copy it again."
+            files = self._fetch(_shard_names(index), "Download or copy it again.")
         else:
-            names = ["model.safetensors"]
-            remedy = "Save it as safetensors: pickled weights are never loaded."
+            files = self._fetch(["model.safetensors"], _NOT_SAFETENSORS)
+        return StoredWeights(files, self.config, self.name, self._stored_scheme)
 
+    def _fetch(self, names: list[str], remedy: str) -> list[Path]:
         files = [self.path / name for name in names]
         if self.commit and not all(file.exists() for file in files):
             hub_name, _ = hub.split_revision(self.name)
@@ -86,12 +132,33 @@ class ModelFolder:
         for file in files:
             if not file.exists():
                 raise QarlError(f"{self.name} has no {file.name}. {remedy}")
-        return StoredWeights(files, self.config, self.name)
+        return files
+
+
+def _open_base(name: str, adapter: AdapterConfig) -> ModelFolder:
+    try:
+        return ModelFolder(adapter.base_model, is_base=True)
+    except QarlError as error:
+        raise QarlError(f"the adapter {name} needs its base_model_name_or_path: {error}") from None
+
+
+def _read_config_json(folder: Path, name: str) -> dict[str, Any]:
+    path = folder / "config.json"
+    # A hub model's GGUF files are not fetched, but its name tells of them.
+    if not path.exists() and (name.lower().endswith("gguf") or any(folder.glob("*.gguf"))):
+        raise _gguf(name)
+    return read_json(path)
+
+
+def _gguf(name: str) -> QarlError:
+    return QarlError(f"{name} is in the GGUF format, which qarl does not read. Use the model's safetensors.")
 
 
 def _model_in(path: Path) -> Path:
     """A model folder itself, or a run folder's model/."""
     if not path.is_dir():
+        if path.suffix.lower() == ".gguf":
+            raise _gguf(str(path))
         raise QarlError(f"{path} is a file. Name the model's folder.")
     is_run = (path / "config.toml").exists() and not (path / "config.json").exists()
     if not is_run:

@@ -26,13 +26,6 @@ class Layouts:
     per_expert: Layout | None = None
     """Only for a family that is published with its experts stacked: each expert apart, as vLLM takes their codes."""
 
-    def of_checkpoint(self, stored_names: list[str]) -> Layout:
-        """The layout that a checkpoint with these tensors was saved in."""
-        only_in_memory = tuple(set(self.in_memory.values()) - set(self.published.values()))
-        if any(name.endswith(only_in_memory) for name in stored_names):
-            return self.in_memory
-        return self.published
-
 
 class Piece(NamedTuple):
     """`ours[part]` is `stored[stored_part]`."""

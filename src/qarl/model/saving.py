@@ -87,9 +87,8 @@ def write_folder(
     config.pop("torch_dtype", None)  # The older name of dtype, which would contradict it.
     config.pop("auto_map", None)  # It names code, which is not copied.
     write_json(out / "config.json", config)
-    generation_config = source.path / "generation_config.json"
-    if generation_config.exists():
-        shutil.copyfile(generation_config, out / generation_config.name)
+    if source.generation_config.exists():
+        shutil.copyfile(source.generation_config, out / source.generation_config.name)
     source.save_tokenizer(out)
 
 

@@ -1,64 +1,57 @@
-"""Reading a model's safetensors files, and checking them against its config."""
+"""Reading a model's weights from its safetensors files, and checking them against its config."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import groupby
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from qarl.errors import QarlError
 from qarl.model.config import EMBEDDING, LM_HEAD, ModelConfig
 from qarl.model.layouts import Piece, pieces
-
-_FLOAT_TYPES = ("F32", "BF16", "F16", "F64")
-
-
-class _StoredTensor(NamedTuple):
-    file: Path
-    name: str
-    shape: tuple[int, ...]
+from qarl.model.stored_codes import StoredCodes, take_codes
+from qarl.model.stored_scheme import StoredScheme
+from qarl.model.tensor_files import FLOAT_TYPES, TensorFiles
 
 
 class StoredWeights:
-    def __init__(self, files: list[Path], config: ModelConfig, model_name: str) -> None:
-        """Refuses a tensor that is missing, misshapen or unused."""
+    def __init__(self, files: list[Path], config: ModelConfig, model_name: str, scheme: StoredScheme | None) -> None:
+        """Refuses a tensor that is missing, misshapen or unused. `scheme` is that of a quantized checkpoint."""
         self._config = config
         self._model_name = model_name
-        self._stored: dict[str, _StoredTensor] = {}
-        for file in files:
-            for tensor in _list_tensors(file):
-                self._stored[tensor.name] = tensor
+        self._files = TensorFiles(files)
+        self._floats = dict(self._files.headers)
+        self._codes: dict[str, StoredCodes] = take_codes(self._floats, scheme) if scheme else {}
+        for name, header in self._floats.items():
+            if header.dtype not in FLOAT_TYPES:
+                raise QarlError(f"{name} in {header.file} is {header.dtype}. Use the unquantized model.")
         if config.tie_word_embeddings:
             self._merge_tied_head()
 
-        layout = config.layouts.of_checkpoint(list(self._stored))
-        self._pieces = {name: pieces(name, config.shapes, layout) for name in config.shapes}
+        self._shapes = {name: stored.shape for name, stored in (self._floats | self._codes).items()}
+        self._pieces = {name: self._find_pieces(name) for name in config.shapes}
         used = set()
         for weight_pieces in self._pieces.values():
             for piece in weight_pieces:
                 self._check_shape(piece)
                 used.add(piece.stored)
-        for name in self._stored:
+        for name in self._shapes:
             # Old checkpoints hold RoPE's frequencies, which follow from the config.
             if name not in used and not name.endswith("rotary_emb.inv_freq"):
                 raise QarlError(f"{model_name} holds {name}, which its config.json has no use for. Check the config.")
+        self.quantized = self._quantized_matrices()
+        """The projections, and the head, that are stored as codes."""
 
     def read(self, name: str) -> Tensor:
-        """One weight in its stored type, in memory of its own. No file stays mapped, so nothing is held twice."""
+        """One weight in its stored type, or `code * scale` in fp32. No file stays mapped, so nothing is held twice."""
         weight = None
-        # Opening a file parses its whole header, so a layer's experts are read at one opening.
-        for path, pieces_in_file in groupby(self._pieces[name], key=lambda piece: self._stored[piece.stored].file):
-            with _open(path) as file:
-                for piece in pieces_in_file:
-                    tensor = file.get_tensor(self._stored[piece.stored].name)
-                    if weight is None:
-                        weight = torch.empty(self._config.shapes[name], dtype=tensor.dtype)
-                    weight[piece.part] = tensor[piece.stored_part]
+        with self._files.opened() as read:
+            for piece in self._pieces[name]:
+                codes = self._codes.get(piece.stored)
+                tensor = codes.values(read) if codes else read(self._floats[piece.stored])
+                if weight is None:
+                    weight = torch.empty(self._config.shapes[name], dtype=tensor.dtype)
+                weight[piece.part] = tensor[piece.stored_part]
         assert weight is not None
         lowest, highest = torch.aminmax(weight)
         if not math.isfinite(lowest) or not math.isfinite(highest):
@@ -67,47 +60,63 @@ class StoredWeights:
             )
         return weight
 
+    def scales(self, name: str) -> Tensor:
+        """The scales of a weight that is stored as codes."""
+        parts = []
+        with self._files.opened() as read:
+            for piece in self._pieces[name]:
+                parts.append(self._codes[piece.stored].scales(read)[piece.stored_part])
+        *rows, _ = self._config.shapes[name]
+        return torch.cat(parts).view(*rows, -1)
+
+    def _find_pieces(self, name: str) -> list[Piece]:
+        """Each weight may be in any of its family's layouts."""
+        layouts = self._config.layouts
+        for layout in (layouts.published, layouts.in_memory, layouts.per_expert or {}):
+            found = pieces(name, self._config.shapes, layout)
+            if found[0].stored in self._shapes:
+                return found
+        return pieces(name, self._config.shapes, layouts.published)
+
+    def _quantized_matrices(self) -> set[str]:
+        """Matrices that run as one GEMM must all be codes, or none."""
+        quantized: set[str] = set()
+        unused = set(self._codes)
+        for gemm in self._config.gemms:
+            stored = set()
+            for name in gemm.shapes:
+                stored |= {piece.stored for piece in self._pieces[f"{name}.weight"]}
+            if (gemm.is_projection or gemm.name == LM_HEAD) and stored <= unused:
+                quantized |= gemm.shapes.keys()
+                unused -= stored
+        if unused:
+            raise QarlError(
+                f"the `targets` and `ignore` of {self._model_name} quantize {min(unused)}. qarl quantizes no "
+                "embedding, router or tied head, and only all or none of q, k and v, of gate and up, and of a layer's "
+                "experts. Use the unquantized model."
+            )
+        return quantized
+
     def _merge_tied_head(self) -> None:
         """A tied weight may be stored as the embedding, as the head, or as both."""
-        head = self._stored.pop(f"{LM_HEAD}.weight", None)
+        head = self._floats.pop(f"{LM_HEAD}.weight", None)
         if head is None:
             return
-        embedding = self._stored.setdefault(f"{EMBEDDING}.weight", head)
-        if embedding is not head and not _equal(embedding, head):
+        embedding = self._floats.setdefault(f"{EMBEDDING}.weight", head)
+        with self._files.opened() as read:
+            is_same = embedding is head or torch.equal(read(embedding), read(head))
+        if not is_same:
             raise QarlError(
                 f"{head.name} in {self._model_name} differs from the embedding. "
                 "Set tie_word_embeddings to false in config.json."
             )
 
     def _check_shape(self, piece: Piece) -> None:
-        tensor = self._stored.get(piece.stored)
-        if tensor and tensor.shape == piece.stored_shape:
+        shape = self._shapes.get(piece.stored)
+        if shape == piece.stored_shape:
             return
-        fault = f"has {piece.stored} of shape {tensor.shape}" if tensor else f"lacks {piece.stored}"
+        fault = f"lacks {piece.stored}" if shape is None else f"has {piece.stored} of shape {shape}"
         raise QarlError(
             f"{self._model_name} {fault}, and config.json implies {piece.stored_shape}. "
             "Check that they belong together."
         )
-
-
-@contextmanager
-def _open(path: Path) -> Iterator[Any]:
-    try:
-        with safe_open(path, "pt") as file:
-            yield file
-    except (OSError, SafetensorError) as error:
-        raise QarlError(f"{path} cannot be read ({error}). Download or copy it again.") from None
-
-
-def _list_tensors(path: Path) -> Iterator[_StoredTensor]:
-    with _open(path) as file:
-        for name in file.keys():  # noqa: SIM118
-            header = file.get_slice(name)
-            if header.get_dtype() not in _FLOAT_TYPES:
-                raise QarlError(f"{name} in {path} is {header.get_dtype()}. Use the unquantized model.")
-            yield _StoredTensor(path, name, tuple(header.get_shape()))
-
-
-def _equal(first: _StoredTensor, second: _StoredTensor) -> bool:
-    with _open(first.file) as first_file, _open(second.file) as second_file:
-        return torch.equal(first_file.get_tensor(first.name), second_file.get_tensor(second.name))

@@ -35,8 +35,12 @@ class LoadedTokenizer:
             (out / name).write_bytes(content)
 
 
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).exists() for name in _VOCABULARY_FILES)
+
+
 def load_tokenizer(folder: Path, model_name: str) -> LoadedTokenizer:
-    if not any((folder / name).exists() for name in _VOCABULARY_FILES):
+    if not has_tokenizer(folder):
         raise QarlError(f"{model_name} has no tokenizer. Save one beside the model with `save_pretrained`.")
     try:
         return LoadedTokenizer(_faithful_tokenizer(folder, model_name), _read_files(folder))

@@ -7,6 +7,7 @@ moved a hundredth of a step, one in a hundred takes the whole step.
 
 import functools
 import hashlib
+import math
 
 import numpy as np
 import torch
@@ -24,8 +25,7 @@ def dither(values: Tensor, name: str, first_place: int = 0) -> Tensor:
     """
     if values.dtype is torch.bfloat16:
         return values.clone()
-    start = (xxhash.xxh3_64_intdigest(name.encode()) + first_place) % _PERIOD
-    noise = _noise(values.device)[start : start + _PERIOD]
+    noise = _period_at(name, first_place, values.device)
 
     # A bf16 number is the upper half of an fp32 one. Add noise to the lower half, and then cut it off.
     bits = values.float().flatten().view(torch.int32)
@@ -35,6 +35,17 @@ def dither(values: Tensor, name: str, first_place: int = 0) -> Tensor:
         noisy >>= 16
         out.copy_(noisy)
     return upper_halves.view(torch.bfloat16).view(values.shape)
+
+
+def random_offsets(values: Tensor, name: str, first_place: int = 0) -> Tensor:
+    """The same noise as a number from 0 up to 1 for each of `values`."""
+    noise = _period_at(name, first_place, values.device)[: values.numel()] / 2**16
+    return noise.repeat(math.ceil(values.numel() / _PERIOD))[: values.numel()].view(values.shape)
+
+
+def _period_at(name: str, first_place: int, device: torch.device) -> Tensor:
+    start = (xxhash.xxh3_64_intdigest(name.encode()) + first_place) % _PERIOD
+    return _noise(device)[start : start + _PERIOD]
 
 
 @functools.cache

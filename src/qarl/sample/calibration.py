@@ -1,10 +1,13 @@
-"""The calibration that a model gets: a run's own, one from the cache, or a new one on text that the model writes."""
+"""The calibration that a model gets: a run's own, a quantized checkpoint's scales, a cached one, or a new one."""
 
 import logging
 import math
 import time
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
+
+from torch import Tensor
 
 from qarl.calibrate import store
 from qarl.calibrate.layers import calibrate, is_smoothed, takes_feedback
@@ -13,14 +16,16 @@ from qarl.data.prompts import PromptSettings, encode_prompt
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.errors import QarlError
 from qarl.kernels.protocol import Kernels
-from qarl.model.calibration import UNCALIBRATED, Calibration
+from qarl.model.calibration import GIVEN_SCALES, Calibration
 from qarl.model.config import ModelConfig
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import Plan, make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
+from qarl.quant.formats import BF16
 from qarl.quant.settings import QuantSettings
-from qarl.run.identity import CONFIG, RECORD, stored_settings
+from qarl.run.identity import CONFIG, RECORD, Identity, stored_settings
+from qarl.run.origin import CALIBRATION_CHECKSUM
 from qarl.sample.generate import generate
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import EngineSettings
@@ -38,23 +43,28 @@ def find_calibration(
     folder: ModelFolder, settings: QuantSettings, kernels: Kernels, run: Path | None = None, ranks: Ranks = ALONE
 ) -> Calibration:
     """This rank's part of it. `run` is the folder whose own calibration is used if it fits: by default, the model's."""
-    if settings.calibration == "none":
-        return UNCALIBRATED
-    config = folder.config
-    plan = make_plan(config, settings)
-    if not any(is_smoothed(plan[name]) or takes_feedback(plan[name]) for name in config.projections):
-        return Calibration()
-
-    run = run or _run_of(folder)
+    plan = make_plan(folder.config, settings)
     whole = Calibration()
 
     def find() -> None:
         nonlocal whole
-        whole = store.read_copy(run) if _has_copy(run, config, plan) else _cached_or_new(folder, plan, kernels)
+        whole = _find_whole(folder, settings, plan, kernels, run or _run_of(folder))
 
     # Only the first rank looks, since another machine's calibration would differ by rounding.
     ranks.on_first(find)
-    return whole.shared(ranks, kernels.device)
+    return replace(whole.shared(ranks, kernels.device), dithers=settings.calibration == "auto")
+
+
+def _find_whole(folder: ModelFolder, settings: QuantSettings, plan: Plan, kernels: Kernels, run: Path) -> Calibration:
+    config = folder.config
+    if own := _copy_of_run(run, config, settings, plan):
+        return own
+    if given := _given_scales(folder, plan):
+        return store.with_checksum(given)
+    has_use = any(is_smoothed(plan[name]) or takes_feedback(plan[name]) for name in config.projections)
+    if settings.calibration == "auto" and has_use:
+        return _cached_or_new(folder, plan, kernels)
+    return Calibration()
 
 
 def _run_of(folder: ModelFolder) -> Path:
@@ -64,13 +74,39 @@ def _run_of(folder: ModelFolder) -> Path:
     return path.parent if is_in_run else path
 
 
-def _has_copy(run: Path, config: ModelConfig, plan: Plan) -> bool:
-    """Whether `run` was trained with a calibration for this plan."""
+def _copy_of_run(run: Path, config: ModelConfig, settings: QuantSettings, plan: Plan) -> Calibration | None:
+    """The calibration that `run` was trained with, if it has one for this plan."""
     stored = stored_settings(run)
-    if stored.get("calibration") != "auto":
-        return False
+    if stored.get("calibration") != settings.calibration or CALIBRATION_CHECKSUM not in Identity.read(run).fingerprints:
+        return None
     own_plan = make_plan(config, QuantSettings.parse(only(stored, QuantSettings.model_fields)))
-    return all(own_plan[name] == plan[name] for name in config.projections)
+    if any(own_plan[name] != plan[name] for name in config.projections):
+        return None
+    copy = store.read_copy(run)
+    if own_plan[config.head] == plan[config.head]:
+        return copy
+    head_scales = f"{config.head}.weight{GIVEN_SCALES}"
+    return store.with_checksum({key: tensor for key, tensor in copy.tensors.items() if key != head_scales})
+
+
+def _given_scales(folder: ModelFolder, plan: Plan) -> dict[str, Tensor]:
+    """A quantized checkpoint's own scales, if it holds each projection as the plan quantizes it. Otherwise none."""
+    if not folder.quantization:
+        return {}
+    stored_plan = make_plan(folder.config, QuantSettings.parse(folder.quantization))
+    kept = []
+    for name, scheme in plan.items():
+        stored = stored_plan[name]
+        if scheme.weights is BF16:
+            continue
+        if (scheme.weights, scheme.group) == (stored.weights, stored.group):
+            kept.append(f"{name}.weight")
+        elif name != folder.config.head:
+            logger.warning(
+                "%s is quantized in another way. Its weights are rounded again, which adds error.", folder.name
+            )
+            return {}
+    return {name + GIVEN_SCALES: folder.scales(name) for name in kept}
 
 
 def _cached_or_new(folder: ModelFolder, plan: Plan, kernels: Kernels) -> Calibration:

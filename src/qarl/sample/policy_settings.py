@@ -7,7 +7,7 @@ from typing import Any
 
 from qarl.data.prompts import PromptSettings
 from qarl.kernels.settings import DeviceSettings
-from qarl.model.stored_prompts import stored_prompts
+from qarl.model.brought_settings import stored_prompts, stored_quantization
 from qarl.quant.settings import CacheSettings, QuantSettings
 from qarl.run.identity import stored_settings
 from qarl.sample.settings import EngineSettings
@@ -26,10 +26,18 @@ class PolicySettings(Composed):
 
 
 def inherited(model: str | os.PathLike[str], names: Collection[str], given: dict[str, Any]) -> dict[str, Any]:
-    """`given`, and for a run folder the run's own values of the other `names`. An export brings only its prompts."""
-    stored = stored_settings(user_path(model)) or stored_prompts(model)
+    """`given`, and the model's own values of the other `names`: a run's settings, or an export's prompts and scheme."""
+    stored = stored_settings(user_path(model)) or stored_prompts(model) | stored_quantization(model)
     # A run is often read on another machine than the one that made it.
-    wanted = set(names) - {"device"}
+    return _with_stored(stored, set(names) - {"device"}, given)
+
+
+def with_own_scheme(model: str, given: dict[str, Any]) -> dict[str, Any]:
+    """`given`, and the other settings with which a quantized checkpoint keeps its codes."""
+    return _with_stored(stored_quantization(model), set(QuantSettings.model_fields), given)
+
+
+def _with_stored(stored: dict[str, Any], wanted: set[str], given: dict[str, Any]) -> dict[str, Any]:
     # A group size or a list of unquantized layers belongs to the scheme that it was chosen for.
     if given.get("scheme", stored.get("scheme")) != stored.get("scheme"):
         wanted -= QuantSettings.model_fields.keys() - {"calibration"}

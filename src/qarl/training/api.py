@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -17,6 +17,7 @@ from qarl.run.folder import RunFolder
 from qarl.run.identity import stored_settings
 from qarl.run.logs import Row
 from qarl.run.notes import notes_shown
+from qarl.sample.policy_settings import with_own_scheme
 from qarl.settings import user_path
 from qarl.training.changes import check_data
 from qarl.training.recipes import resolve
@@ -63,6 +64,12 @@ def run_training(settings: TrainSettings, callback: Callback | None = None) -> t
         return _check_and_train(settings, callback, ranks)
 
 
+def _with_models_scheme(settings: TrainSettings) -> TrainSettings:
+    """A quantized checkpoint is trained in its own scheme, unless another is given."""
+    given = settings.quant.model_dump(exclude_unset=True)
+    return replace(settings, quant=settings.quant.parse(with_own_scheme(settings.loop.model, given)))
+
+
 def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: Ranks) -> tuple[Run, Examples]:
     needs_answer = settings.rewards.needs_answer
     # Data that a run has already trained on is not refused by a check that is newer than the run.
@@ -71,6 +78,7 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
     evaluation = load_evaluation(settings.data, needs_answer, training, resuming=resuming)
     warn_of_overlap(training, evaluation)
 
+    settings = _with_models_scheme(settings)
     # The data's sources are added later, since rows from Python are first written into the folder.
     config = settings.to_store(exclude={"data", "eval_data"})
     config["out"] = user_path(settings.run.out).absolute()
