@@ -53,6 +53,7 @@ def train(
     recipe: str | os.PathLike[str] | None = None,
     *,
     callback: Callable[[dict[str, Any]], bool | None] | None = None,
+    environment_factory: Callable[..., Any] | None = None,
 {train}
 ) -> _Run:
     """Train, or resume the run in `out`. The keywords are the flags of `qarl train`, and override the recipe."""

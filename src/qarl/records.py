@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from qarl.rewards.snapshots import Snapshot
+
 PAGE_SIZE = 16
 """Tokens in a page of the cache. `kPageSize` in csrc/kernels.h must be the same."""
 
@@ -43,15 +45,36 @@ class Sequence:
         if len(self.mask) == 0:
             object.__setattr__(self, "mask", [True] * len(self.token_ids))
 
+    @property
+    def length(self) -> int:
+        """The number of tokens that are trained. For a rollout, those that were sampled."""
+        return sum(self.mask)
+
+
+@dataclass
+class EpisodeLog:
+    """What happened in an episode, beyond its tokens and messages."""
+
+    prompt_messages: int
+    """How many of the rollout's messages are its prompt."""
+    turn_lengths: list[int] = field(default_factory=list)
+    calls: int = 0
+    """Of tools, and of a text environment's `step`."""
+    failed_calls: int = 0
+    cut_observations: int = 0
+    failure: str | None = None
+    """Why the episode was lost, if it was. It then has no reward."""
+    snapshot: Snapshot | None = field(default=None, repr=False)
+
 
 @dataclass(frozen=True)
 class Rollout(Sequence):
     """A sequence that a policy sampled."""
 
     logprobs: Tensor
-    """The sampler's fp32 log-prob of each response token, after temperature."""
+    """The sampler's fp32 log-prob of each response token, after temperature. It is 0 where `mask` is false."""
     text: str
-    """The response without special tokens, up to the first stop string."""
+    """The response without special tokens, up to the first stop string. For an episode, its last turn."""
     finished: bool
     """False when the response was cut off at the length limit."""
     version: int = 0
@@ -66,6 +89,12 @@ class Rollout(Sequence):
     """Like `text`, but with the special tokens other than end and pad tokens. If it is left out, it is `text`."""
     prompt_text: str = ""
     """The prompt as the model saw it, with its special tokens."""
+    messages: list[Message] = field(default_factory=list)
+    """The whole conversation, in an episode or from `policy.generate`."""
+    reward: float | None = None
+    """The environment's reward, if it gave one."""
+    episode: EpisodeLog | None = None
+    """None for a single turn without tools or an environment."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -1,4 +1,4 @@
-"""Naming and loading a function that the user wrote: a reward, an objective or an advantage.
+"""Naming and loading a function that the user wrote: a reward, an objective, an advantage, a tool or an environment.
 
 It is given as the function itself, as `FILE.py:FUNCTION`, or as `PACKAGE.MODULE:FUNCTION`.
 """
@@ -10,10 +10,12 @@ import importlib.util
 import inspect
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
+
+import cloudpickle
 
 from qarl.errors import QarlError
 from qarl.settings import user_path
@@ -60,13 +62,42 @@ def function_file(function: UserFunction) -> str | None:
 
 def load_function(text: str) -> Any:
     """Run the file, or import the module, and return the function. What the user's code raises is passed on."""
+    return _load_function(text, {})
+
+
+def load_functions(functions: Iterable[UserFunction]) -> list[Any]:
+    """Like `load_function`, but a file that holds several of them runs once, so they share its variables."""
+    modules: dict[str, ModuleType] = {}
+    return [_load_function(each, modules) if isinstance(each, str) else each for each in functions]
+
+
+@contextlib.contextmanager
+def pickled_by_value_if_needed(functions: Iterable[UserFunction]) -> Iterator[None]:
+    """Pickle a function's code, not its name, when a worker could not import its module."""
+    modules = set()
+    for function in functions:
+        module = inspect.getmodule(getattr(function, "func", function))
+        package = module.__name__.partition(".")[0] if module else "builtins"
+        if package not in ("builtins", "__main__", "qarl") and not importlib.machinery.PathFinder.find_spec(package):
+            modules.add(module)
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        yield
+
+
+def _load_function(text: str, modules: dict[str, ModuleType]) -> Any:
+    """`modules` holds those that are loaded already, by their source."""
     source, _, name = function_text(text).rpartition(":")
     if text.startswith(UNREPEATABLE):
         raise QarlError(
             f"the function {name} was given from Python. "
             "Pass it to qarl.train again, or put it in a file and give FILE.py:FUNCTION."
         )
-    module = _load_file(Path(source)) if source.endswith(".py") else _load_module(source)
+    if source not in modules:
+        modules[source] = _load_file(Path(source)) if source.endswith(".py") else _load_module(source)
+    module = modules[source]
     if not hasattr(module, name):
         own = [key for key, value in vars(module).items() if getattr(value, "__module__", None) == module.__name__]
         raise QarlError(f"{source} has no function named {name} (it has: {', '.join(own) or 'none'}).")

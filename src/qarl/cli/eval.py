@@ -77,6 +77,10 @@ def _table(sets: dict[str, dict[str, Any]]) -> str:
                     cells[f"pass@{k}"] = f"{value:.1%}"
         reward = figures["reward"]["mean"]
         cells["reward" if graded else "mean reward"] = "-" if reward is None else f"{reward:.3f}"
+        if "turns" in figures:
+            cells["turns"] = f"{figures['turns']:.1f}"
+            cells["failed calls"] = f"{figures['failed_calls']} of {figures['calls']}"
+            cells["failed episodes"] = str(figures["failures"])
         cells["length"] = f"{figures['length']:.0f}"
         cells["truncated"] = f"{figures['truncated']:.1%}"
         rows.append(list(cells.values()))

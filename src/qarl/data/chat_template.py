@@ -61,11 +61,11 @@ class ChatTemplate:
         self._own_thinking = think + rest
         """What the template itself writes from <think> on, when it opens the assistant's turn."""
 
-    def render(self, messages: list[Message]) -> str:
-        """A last message of the assistant is left open, for the model to continue."""
+    def render(self, messages: list[Message], opens_a_turn: bool = False) -> str:
+        """A last message of the assistant is left open, for the model to continue, unless `opens_a_turn`."""
         if self.source is None:
             return "\n\n".join(message["content"] for message in messages)
-        is_started = messages[-1]["role"] == "assistant"
+        is_started = messages[-1]["role"] == "assistant" and not opens_a_turn
         try:
             return self._tokenizer.apply_chat_template(
                 messages,

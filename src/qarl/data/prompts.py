@@ -193,7 +193,7 @@ def new_encodings(problems: Iterable[Problem], tokenizer: Any, settings: PromptS
         rendered = _render(problem.prompt, template, settings)
         # The first release put every prompt into the template as it was, and stopped if that was refused.
         with suppress(QarlError):
-            if rendered.cases and rendered.text != template.render(_messages(problem.prompt, settings)):
+            if rendered.cases and rendered.text != template.render(as_messages(problem.prompt, settings)):
                 cases.update(rendered.cases)
         if may_write_date and not writes_date:
             writes_date = rendered.text != _render(problem.prompt, later_template, settings).text
@@ -211,7 +211,7 @@ def _render(prompt: Prompt, template: ChatTemplate, settings: PromptSettings) ->
     if looks_templated(question):
         cases.append(_Case.OTHER_TEMPLATE)
 
-    messages = _messages(_escape(prompt, template), settings)
+    messages = as_messages(_escape(prompt, template), settings)
     text = template.render_started_thinking(messages)
     if text is None:
         text = template.render(messages)
@@ -242,7 +242,7 @@ def _escape(prompt: Prompt, template: ChatTemplate) -> Prompt:
     return messages
 
 
-def _messages(prompt: Prompt, settings: PromptSettings) -> list[Message]:
+def as_messages(prompt: Prompt, settings: PromptSettings) -> list[Message]:
     """The prompt as messages, with --prompt-template and --system-prompt applied."""
     if prompt_template := settings.prompt_template:
         prompt = edit_question(prompt, lambda question: prompt_template.replace("{prompt}", question))

@@ -1,4 +1,4 @@
-"""What `--data` can name: a file, a folder, a hub data set, `arithmetic`, or rows in memory."""
+"""What `--data` can name: a file, a folder, a hub data set, a built-in task, or rows in memory."""
 
 import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -10,10 +10,12 @@ from qarl.data.hub import SPLITS, choose_split, load_split
 from qarl.data.readers.data_file import open_file
 from qarl.data.readers.formats import has_file_suffix, read_file
 from qarl.data.rows import Row, make_row
+from qarl.data.tasks import treasure_hunts
 from qarl.errors import QarlError
 
 Source = str | Iterable[Any]
 
+_BUILT_IN = {"arithmetic": arithmetic, "treasure-hunts": treasure_hunts}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -25,7 +27,7 @@ def label_of(source: Source, held_out: bool) -> str:
 
 
 def is_builtin(source: Source) -> bool:
-    return isinstance(source, str) and source.partition(":")[0] == "arithmetic"
+    return isinstance(source, str) and source.partition(":")[0] in _BUILT_IN
 
 
 def read_rows(source: Source, held_out: bool, named: Collection[str] = ()) -> list[Row]:
@@ -69,11 +71,11 @@ def set_names(sources: Sequence[Source]) -> list[str]:
     return names
 
 
-def _builtin_rows(source: str, held_out: bool) -> list[dict[str, str]]:
-    split = source.removeprefix("arithmetic").lstrip(":")
+def _builtin_rows(source: str, held_out: bool) -> list[dict[str, Any]]:
+    name, _, split = source.partition(":")
     if split not in ("", "train", "test"):
-        raise QarlError(f"arithmetic has no {split} split. Use arithmetic:train or arithmetic:test.")
-    return arithmetic(held_out=split == "test" if split else held_out)
+        raise QarlError(f"{name} has no {split} split. Use {name}:train or {name}:test.")
+    return _BUILT_IN[name](held_out=split == "test" if split else held_out)
 
 
 def _hub_rows(source: str, held_out: bool) -> Any:

@@ -1,7 +1,7 @@
 """Sampling and grading a set of problems."""
 
-from collections.abc import Iterable
 from dataclasses import dataclass
+from statistics import fmean
 
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.evaluate.accuracy import Summary, summarize
@@ -28,12 +28,6 @@ class Evaluation:
         return by_problem(keys, self.rewards.correct if by_accuracy else self.rewards.total)
 
 
-def in_order(groups: Iterable[tuple[int, list[Rollout]]]) -> list[Rollout]:
-    """A sampler's stream as a flat list, prompt by prompt."""
-    by_index = dict(groups)
-    return [rollout for index in sorted(by_index) for rollout in by_index[index]]
-
-
 def grade_rollouts(
     rewarder: Rewarder, problems: Encoded, rollouts: list[Rollout], samples: int, step: int = 0, ranks: Ranks = ALONE
 ) -> Evaluation:
@@ -47,3 +41,17 @@ def grade_rollouts(
     correct = [rewards.correct[start : start + samples] for start in range(0, len(repeated), samples)]
     keys = [problem_key(problem.prompt, problem.answer) for problem, _ in problems]
     return Evaluation(repeated, ranks.join(rollouts), rewards, summarize(correct, keys))
+
+
+def episode_figures(rollouts: list[Rollout]) -> dict[str, float]:
+    """The mean number of turns, and counts over all the episodes. Empty for single turns."""
+    logs = [rollout.episode for rollout in rollouts if rollout.episode]
+    if not logs:
+        return {}
+    return {
+        "turns": fmean(len(log.turn_lengths) for log in logs),
+        "calls": sum(log.calls for log in logs),
+        "failed_calls": sum(log.failed_calls for log in logs),
+        "cut_observations": sum(log.cut_observations for log in logs),
+        "failures": sum(log.failure is not None for log in logs),
+    }

@@ -9,14 +9,17 @@ from typing import Any
 
 from qarl.data.loading import ProblemSet, load_evaluation
 from qarl.data.prompts import encode_problems, prompt_room
+from qarl.episodes.host import Host, open_host
 from qarl.errors import QarlError
-from qarl.evaluate.grading import Encoded, Evaluation, grade_rollouts, in_order
+from qarl.evaluate.grading import Encoded, Evaluation, episode_figures, grade_rollouts
 from qarl.evaluate.paired import paired_difference
 from qarl.evaluate.settings import EvalSetSettings
 from qarl.model.folder import ModelFolder
 from qarl.model.plan import make_plan
 from qarl.records import Rollout
 from qarl.rewards.rewarder import Rewarder
+from qarl.sample.episodes import Episodes
+from qarl.sample.generate import in_order
 from qarl.sample.policy import Policy
 from qarl.sample.sampling import Sampling
 from qarl.sample.settings import MOST_RESPONSES
@@ -31,11 +34,12 @@ _SHOWN_SETTINGS = ("scheme", "samples_per_prompt", "temperature", "top_k", "top_
 class _Candidate:
     """A model to evaluate. Making one checks all that is cheap to check, and reads no weights."""
 
-    def __init__(self, model: str, settings: EvalSetSettings, sets: dict[str, ProblemSet]) -> None:
+    def __init__(self, model: str, settings: EvalSetSettings, sets: dict[str, ProblemSet], host: Host | None) -> None:
         self.settings = settings
         self.folder = folder = ModelFolder(model)
         make_plan(folder.config, settings.quant)
         room = prompt_room(folder.config.max_positions, settings.sampling.max_new_tokens)
+        self.episodes = Episodes(host, folder, settings.prompts) if host else None
         self.sets = {}
         for name, problems in sets.items():
             self.sets[name] = encode_problems(problems, folder.tokenizer, settings.prompts, room)
@@ -45,7 +49,7 @@ class _Candidate:
         sampling = Sampling.taken_from(self.settings.sampling, samples=self.settings.sampling.samples_per_prompt)
         evaluations = {}
         for name, problems in self.sets.items():
-            rollouts = in_order(_sample(policy, name, problems, sampling))
+            rollouts = in_order(_sample(policy, self.episodes, name, problems, sampling))
             evaluations[name] = evaluation = grade_rollouts(rewarder, problems, rollouts, sampling.samples)
             if evaluation.rewards.has_accuracy:
                 logger.info("%s: accuracy %.1f%%", name, 100 * evaluation.summary.accuracy)
@@ -57,11 +61,14 @@ def evaluate_sets(
 ) -> dict[str, Any]:
     """The JSON of `qarl eval`. One model is in memory at a time."""
     sets = _load_sets(settings)
-    with Rewarder(settings.rewards) as rewarder:
+    with (
+        open_host(settings.episodes, settings.rewards) as host,
+        Rewarder(settings.rewards, environment_rewards=bool(host and host.description.has_reward)) as rewarder,
+    ):
         for problem_set in sets.values():
             rewarder.check(problem_set.problems)
-        first = _Candidate(model, settings, sets)
-        second = _Candidate(*against, sets) if against else None
+        first = _Candidate(model, settings, sets, host)
+        second = _Candidate(*against, sets, host) if against else None
         if second and second.settings.prompts != settings.prompts:
             logger.warning("each model is asked with its own prompt settings, and those differ.")
         evaluations = first.evaluate(rewarder)
@@ -89,12 +96,15 @@ def _load_sets(settings: EvalSetSettings) -> dict[str, ProblemSet]:
     return sets
 
 
-def _sample(policy: Policy, name: str, problems: Encoded, sampling: Sampling) -> Iterator[tuple[int, list[Rollout]]]:
+def _sample(
+    policy: Policy, episodes: Episodes | None, name: str, problems: Encoded, sampling: Sampling
+) -> Iterator[tuple[int, list[Rollout]]]:
     """The policy's stream, with a line of progress now and then."""
     logger.info("%s: sampling %d problems", name, len(problems))
     prompts = [ids for _, ids in problems]
+    groups = policy.stream(prompts, sampling, [problem for problem, _ in problems], episodes)
     last_shown = time.monotonic()
-    for done, group in enumerate(policy.stream(prompts, sampling), start=1):
+    for done, group in enumerate(groups, start=1):
         yield group
         if time.monotonic() - last_shown >= _PROGRESS_SECONDS:
             logger.info("%s: %d/%d problems", name, done, len(problems))
@@ -109,9 +119,10 @@ def _figures(evaluation: Evaluation) -> dict[str, Any]:
         "accuracy": summary.accuracy,
         "interval": list(summary.interval),
         "pass_at": {str(k): value for k, value in summary.pass_at.items()},
-        "length": fmean(len(rollout.token_ids) for rollout in rollouts),
+        "length": fmean(rollout.length for rollout in rollouts),
         "truncated": fmean(not rollout.finished for rollout in rollouts),
         "reward": {name.removeprefix("reward/"): value for name, value in evaluation.rewards.metrics.items()},
+        **episode_figures(rollouts),
     }
 
 

@@ -6,12 +6,13 @@ from typing import Any
 from pydantic import Field
 
 from qarl.data.settings import DataSettings
+from qarl.episodes.settings import EpisodeSettings, without_default_reward
 from qarl.errors import QarlError
 from qarl.rewards.settings import GRADERS, RewardSettings
 from qarl.run.identity import stored_settings
 from qarl.sample.policy_settings import PolicySettings, inherited
 from qarl.sample.settings import MOST_SAMPLES, SamplingSettings
-from qarl.settings import only, user_path
+from qarl.settings import flag, only, user_path
 
 
 class EvalSamplingSettings(SamplingSettings):
@@ -31,6 +32,7 @@ class EvalSamplingSettings(SamplingSettings):
 class EvalSetSettings(PolicySettings):
     data: DataSettings
     rewards: RewardSettings
+    episodes: EpisodeSettings
     sampling: EvalSamplingSettings
 
 
@@ -40,13 +42,16 @@ def resolve(model: str, given: dict[str, Any]) -> EvalSetSettings:
     from_run = EvalSetSettings.fields().keys() - {"temperature", "samples_per_prompt", "overlong_tokens"}
     if "reward" in given:
         from_run -= {"reward_weights"}
+    if "environment" in given and not run.get("environment"):
+        from_run -= {"reward", "reward_weights"}
     if given.keys() & {"prompt_column", "answer_column"}:
         # A run's columns may be those of its training data alone. Columns that are named here must exist.
         from_run -= {"data", "prompt_column", "answer_column"}
     defaults = {}
     if run.get("eval_temperature") and "temperature" not in given:
         defaults = {"temperature": run["eval_temperature"], "samples_per_prompt": run.get("eval_samples", 1)}
-    settings = EvalSetSettings.parse(defaults | inherited(model, from_run, given))
+    values = defaults | inherited(model, from_run, given)
+    settings = EvalSetSettings.parse(without_default_reward(values))
 
     if not settings.data.eval_data:
         raise QarlError("--data is required. Give files, a hub data set, or arithmetic.")
@@ -56,6 +61,12 @@ def resolve(model: str, given: dict[str, Any]) -> EvalSetSettings:
             f"the run was trained with the reward {users_rewards[0]}, and code that a folder names is never run "
             "unasked. Name the rewards with --reward."
         )
+    for name in ("tools", "environment"):
+        if values.get(name) and name not in given:
+            raise QarlError(
+                f"the run was trained with {flag(name)} {values[name]}, and code that a folder names is never run "
+                f"unasked. Give {flag(name)} again."
+            )
     if settings.sampling.temperature == 0 and settings.sampling.needs_sampling:
         if "temperature" in given:
             raise QarlError(

@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from qarl.records import Problem
+from qarl.records import Message, Problem
+from qarl.rewards.snapshots import Snapshot
 
 MAX_REWARD = 1e100
 """A larger reward is a failure, since sums and squares of it could overflow."""
@@ -22,6 +23,10 @@ class Response:
     prompt_text: str
     """The prompt as the model read it, chat template included."""
     token_ids: list[int]
+    turns: list[Message] | None = None
+    """In an episode, the messages after the prompt. The texts above are then its last turn."""
+    environment: Snapshot | None = None
+    environment_reward: float | None = None
 
 
 @dataclass(frozen=True)
@@ -55,6 +60,8 @@ class Failure:
     timed_out: bool = False
     abandoned: bool = False
     """The run was asked to stop, and did not wait for the call."""
+    of_episode: bool = False
+    """The episode failed, so the reward was not called."""
 
 
 Outcome = Score | Failure

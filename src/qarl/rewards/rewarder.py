@@ -7,13 +7,13 @@ import statistics
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self
 
 from qarl.errors import QarlError
 from qarl.records import Problem, Rollout
 from qarl.rewards.outcomes import MAX_REWARD, Batch, Failure, Outcome, Response, Score
-from qarl.rewards.scorers import GraderScorer, PendingOutcome, Scorer
+from qarl.rewards.scorers import EnvironmentScorer, GraderScorer, PendingOutcome, Scorer
 from qarl.rewards.settings import GRADERS, RewardSettings
 from qarl.rewards.user_rewards import column_names
 from qarl.rewards.user_scorer import UserScorer
@@ -25,6 +25,7 @@ logger = logging.getLogger(__name__)
 _RESERVED_NAMES = ("mean", "failures", "timeouts", "none", "no_answer", "overlong")
 """`reward/NAME` is one of qarl's own metrics for each of these."""
 
+_ENVIRONMENT = "environment"
 _WAKE_SECONDS = 0.5
 
 OutcomeTable = dict[str, list[Outcome]]
@@ -65,7 +66,10 @@ class Pending:
 class Rewarder:
     """Owns the rewards' workers. Use it in a `with` block."""
 
-    def __init__(self, settings: RewardSettings) -> None:
+    def __init__(self, settings: RewardSettings, environment_rewards: bool = False) -> None:
+        """With `environment_rewards`, each rollout's own reward is one more, named `environment`, with weight 1."""
+        if not settings.reward and not environment_rewards:
+            raise QarlError("there is no reward. Give --reward, or an --environment that has `get_reward` or `step`.")
         self.interrupted: Callable[[], bool] = lambda: False
         """Whether the run has been asked to stop. A user's reward that hangs is then not waited for."""
         self.max_steps = 1
@@ -74,9 +78,12 @@ class Rewarder:
         """The steps in one pass over the training data, for TRL's `trainer_state`."""
 
         self._settings = settings
-        names = _distinct_names(settings.reward)
+        names = _distinct_names(settings.reward, taken=[_ENVIRONMENT] if environment_rewards else [])
         self._weights = dict(zip(names, settings.reward_weights or [1.0] * len(names), strict=True))
         self._scorers: dict[str, Scorer] = {}
+        if environment_rewards:
+            self._weights[_ENVIRONMENT] = 1.0
+            self._scorers[_ENVIRONMENT] = EnvironmentScorer()
         try:
             for name, reward in zip(names, settings.reward, strict=True):
                 if reward in GRADERS:
@@ -129,11 +136,16 @@ class Rewarder:
         self.check(problems, max_new_tokens)
         responses, penalties = [], []
         for problem, rollout in zip(problems, rollouts, strict=True):
-            token_ids = list(rollout.token_ids)
-            responses.append(Response(problem, rollout.text, rollout.raw_text, rollout.prompt_text, token_ids))
-            penalties.append(self._length_penalty(len(token_ids), max_new_tokens))
+            longest_turn = max(rollout.episode.turn_lengths) if rollout.episode else len(rollout.token_ids)
+            penalties.append(self._length_penalty(longest_turn, max_new_tokens))
+            if not _failure_of(rollout):
+                responses.append(_response(problem, rollout))
         batch = Batch(responses, self._trainer_state(step), column_names(problems))
-        return Pending({name: scorer.submit(batch) for name, scorer in self._scorers.items()}, penalties)
+        outcomes = {}
+        for name, scorer in self._scorers.items():
+            scored = iter(scorer.submit(batch))
+            outcomes[name] = [_failure_of(rollout) or next(scored) for rollout in rollouts]
+        return Pending(outcomes, penalties)
 
     def collect(self, pending: Sequence[Pending]) -> Rewards:
         """Wait for submitted batches, and join them in order. Raises `StepFailed` if they teach nothing."""
@@ -188,7 +200,7 @@ class Rewarder:
     def _score(self, name: str, outcome: Outcome) -> float | None:
         if isinstance(outcome, Failure):
             # An answer that a built-in grader cannot compare in time is wrong.
-            return 0.0 if self._scorers[name].builtin else None
+            return 0.0 if self._scorers[name].builtin and not outcome.of_episode else None
         return None if math.isnan(outcome.value) else outcome.value
 
     def _combine(self, table: OutcomeTable, penalties: list[float]) -> Rewards:
@@ -210,6 +222,21 @@ class Rewarder:
         return Rewards(total, penalties, correct, accuracies is not None, scores, extras, metrics)
 
 
+def _response(problem: Problem, rollout: Rollout) -> Response:
+    response = Response(problem, rollout.text, rollout.raw_text, rollout.prompt_text, list(rollout.token_ids))
+    if rollout.episode is None:
+        return response
+    turns = rollout.messages[rollout.episode.prompt_messages :]
+    return replace(response, turns=turns, environment=rollout.episode.snapshot, environment_reward=rollout.reward)
+
+
+def _failure_of(rollout: Rollout) -> Failure | None:
+    """An episode that failed is not scored: this is its outcome under every reward."""
+    if rollout.episode and rollout.episode.failure:
+        return Failure(rollout.episode.failure, of_episode=True)
+    return None
+
+
 def _wait(outcomes: Sequence[PendingOutcome]) -> list[Outcome]:
     futures = [outcome for outcome in outcomes if isinstance(outcome, Future)]
     # Wake now and then: Python handles a signal only while this thread runs, and a wait need not be woken by one.
@@ -218,13 +245,13 @@ def _wait(outcomes: Sequence[PendingOutcome]) -> list[Outcome]:
     return [outcome.result() if isinstance(outcome, Future) else outcome for outcome in outcomes]
 
 
-def _distinct_names(rewards: Iterable[UserFunction]) -> list[str]:
+def _distinct_names(rewards: Iterable[UserFunction], taken: list[str]) -> list[str]:
     """Each reward's name in the metrics. A name that is taken becomes NAME_2, NAME_3 and so on."""
     names: list[str] = []
     for reward in rewards:
         name = function_name(reward)
         number = 1
-        while name in names or name in _RESERVED_NAMES:
+        while name in (*names, *taken, *_RESERVED_NAMES):
             number += 1
             name = f"{function_name(reward)}_{number}"
         names.append(name)

@@ -1,5 +1,6 @@
-"""A scorer applies one reward to many responses, in the background. The built-in graders' is here."""
+"""A scorer applies one reward to many responses, in the background. Those that need no user's function are here."""
 
+import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
@@ -78,6 +79,22 @@ class GraderScorer(Scorer):
     def _compare(self, comparison: Comparison) -> Outcome:
         verdict = self._workers.call(comparison, seconds=self._timeout)
         return verdict if isinstance(verdict, Failure) else _as_score(verdict)
+
+
+class EnvironmentScorer(Scorer):
+    """The reward that each episode's environment has given already."""
+
+    builtin = False
+
+    def check(self, problems: Sequence[Problem]) -> None:
+        """It needs nothing of them."""
+
+    def submit(self, batch: Batch) -> list[PendingOutcome]:
+        rewards = [response.environment_reward for response in batch.responses]
+        return [Score(math.nan if reward is None else reward) for reward in rewards]
+
+    def close(self) -> None:
+        """It has no workers."""
 
 
 def _text_to_grade(response: Response) -> str:

@@ -10,11 +10,12 @@ from qarl.settings import Incidental, OneOrMore, Settings
 from qarl.user_code import function_text, is_function_text
 
 GRADERS = ("math", "choice")
+USER_TIMEOUT = 30.0
 _Weight = Annotated[float, Field(ge=-1e30, le=1e30)]  # Beyond this, sums could overflow.
 
 
 class RewardSettings(Settings):
-    reward: OneOrMore[str | Callable[..., Any]] = Field(["math"], min_length=1)
+    reward: OneOrMore[str | Callable[..., Any]] = Field(["math"])
     """`math`, `choice`, FILE.py:FUNCTION or MODULE:FUNCTION, with TRL's or verl's signature. Several are summed."""
     reward_weights: OneOrMore[_Weight] = Field([])
     """One weight for each reward. Without them, each has weight 1."""
@@ -23,7 +24,7 @@ class RewardSettings(Settings):
     reward_sees_prompt: bool = False
     """Start `solution_str` with the prompt and its chat template, as older verl did."""
     reward_timeout: Annotated[float | None, Incidental] = Field(None, gt=0, le=86400)
-    """Seconds that one call of a reward may take. Without it, 5 for the math grader and 30 for your own."""
+    """Seconds that one call of a reward, a tool or an environment may take: 5 for the math grader, otherwise 30."""
     reward_workers: Annotated[int | None, Incidental] = Field(None, ge=1, le=256)
     """The most processes that a reward may use. Without it, one for each of a rank's cores, up to 8."""
     overlong_tokens: int = Field(0, ge=0)

@@ -15,7 +15,7 @@ from typing import Any
 from pydantic_core import to_json
 
 from qarl.errors import QarlError
-from qarl.records import Problem
+from qarl.records import Message, Problem
 from qarl.rewards.outcomes import MAX_REWARD, Batch, Response, Score
 from qarl.user_code import UserFunction, function_name, load_function
 
@@ -92,12 +92,15 @@ class UserReward:
             logged_columns[str(column)] += values if isinstance(values, list) else [values]
 
         arguments = _trl_arguments(batch) | {"log_metric": log_metric, "log_extra": log_extra}
+        snapshots = [response.environment for response in batch.responses if response.environment]
+        if snapshots and self._signature.accepts("environments"):
+            arguments["environments"] = [snapshot.restore() for snapshot in snapshots]
         results = _one_each(self._call(arguments), count)
         metrics = {name: sum(values) / len(values) for name, values in logged_metrics.items()}
         scores = []
         for index, result in enumerate(results):
             extras = {name: values[index] for name, values in logged_columns.items() if len(values) == count}
-            scores.append(Score(_as_reward(result), metrics, extras))
+            scores.append(Score(as_reward(result), metrics, extras))
         return scores
 
     def _verl_arguments(self, response: Response) -> dict[str, Any]:
@@ -107,12 +110,14 @@ class UserReward:
             ground_truth = columns["reward_model"].get("ground_truth", ground_truth)
         extra_info = columns["extra_info"] if isinstance(columns.get("extra_info"), Mapping) else columns
         prompt = response.prompt_text if self._sees_prompt else ""
+        # verl counts a prompt and its response as two turns.
+        num_turns = 2 if response.turns is None else 1 + len(response.turns)
         return {
             "data_source": columns.get("data_source", ""),
             "solution_str": prompt + response.raw_text,
             "ground_truth": ground_truth,
-            # verl adds these two. It counts a prompt and its response as two turns.
-            "extra_info": {"num_turns": 2, "rollout_reward_scores": {}, **extra_info},
+            # verl adds these two.
+            "extra_info": {"num_turns": num_turns, "rollout_reward_scores": {}, **extra_info},
         }
 
 
@@ -136,13 +141,15 @@ def _trl_arguments(batch: Batch) -> dict[str, Any]:
     for name in batch.column_names:
         arguments[name] = [row.get(name) for row in rows]
     arguments["prompts"] = [response.problem.prompt for response in batch.responses]
-    arguments["completions"] = [_trl_completion(response) for response in batch.responses]
+    arguments["completions"] = [trl_completion(response) for response in batch.responses]
     arguments["completion_ids"] = [response.token_ids for response in batch.responses]
     arguments["trainer_state"] = SimpleNamespace(**batch.trainer_state)
     return arguments
 
 
-def _trl_completion(response: Response) -> str | list[dict[str, str]]:
+def trl_completion(response: Response) -> str | list[Message]:
+    if response.turns is not None:
+        return response.turns
     if isinstance(response.problem.prompt, str):
         return response.raw_text
     return [{"role": "assistant", "content": response.raw_text}]
@@ -205,7 +212,7 @@ def _one_each(results: Any, count: int) -> Any:
 def _verl_score(result: Any) -> Score:
     """verl's result is a number, or a dict of `score` and anything else."""
     if not isinstance(result, Mapping):
-        return Score(_as_reward(result))
+        return Score(as_reward(result))
     metrics, extras = {}, {}
     for key, value in result.items():
         if key == "score":
@@ -213,10 +220,10 @@ def _verl_score(result: Any) -> Score:
         extras[str(key)] = _as_json(value)
         if (number := _as_number(value)) is not None:
             metrics[str(key)] = number
-    return Score(_as_reward(result["score"]), metrics, extras)
+    return Score(as_reward(result["score"]), metrics, extras)
 
 
-def _as_reward(value: Any) -> float:
+def as_reward(value: Any) -> float:
     number = math.nan if value is None else _as_number(value)
     if number is None or abs(number) > MAX_REWARD:
         raise TypeError(f"it returned {value!r:.80}, and a reward must be None or a number within ±{MAX_REWARD:g}")

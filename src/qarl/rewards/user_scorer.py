@@ -1,30 +1,24 @@
 """The scorer of a user's reward. It keeps a function that raises, crashes or hangs from taking the run with it."""
 
-import contextlib
 import functools
-import importlib.machinery
-import inspect
 import logging
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-
-import cloudpickle
 
 from qarl.errors import QarlError
 from qarl.records import Problem
 from qarl.rewards.outcomes import Batch, Failure, Outcome, Response, Score
 from qarl.rewards.scorers import PendingOutcome, Scorer
-from qarl.rewards.settings import RewardSettings
-from qarl.rewards.user_rewards import Convention, Signature, UserReward, column_names
+from qarl.rewards.settings import USER_TIMEOUT, RewardSettings
+from qarl.rewards.user_rewards import Convention, Signature, UserReward, column_names, trl_completion
 from qarl.rewards.workers import Workers, default_size
-from qarl.user_code import UserFunction, function_name, function_text
+from qarl.user_code import UserFunction, function_name, function_text, pickled_by_value_if_needed
 
 logger = logging.getLogger(__name__)
 
-DEFAULT_TIMEOUT = 30.0
 _TIMEOUTS_BEFORE_PROBE = 3
 """After this many in a row, a probe finds out whether the reward hangs on any response at all."""
 _MIN_PATIENCE = 2.0
@@ -39,7 +33,7 @@ class UserScorer(Scorer):
 
     def __init__(self, reward: UserFunction, settings: RewardSettings, interrupted: Callable[[], bool]) -> None:
         self._name = function_name(reward)
-        self._timeout = settings.reward_timeout or DEFAULT_TIMEOUT
+        self._timeout = settings.reward_timeout or USER_TIMEOUT
         self._interrupted = interrupted
         self._sees_prompt = settings.reward_sees_prompt
         num_workers = settings.reward_workers or default_size()
@@ -61,7 +55,7 @@ class UserScorer(Scorer):
             return
         columns = column_names(problems)
         for name in self.signature.required_columns:
-            if name in columns:
+            if name in columns or name == "environments":
                 continue
             setting = "--answer-column" if name in ("answer", "solution") else "--reward-kwargs"
             raise QarlError(
@@ -156,7 +150,7 @@ class UserScorer(Scorer):
         """A line to follow the traceback of a TRL reward that expects the other form of completion."""
         if self.signature.convention is not Convention.TRL:
             return ""
-        is_text = isinstance(batch.responses[0].problem.prompt, str)
+        is_text = isinstance(trl_completion(batch.responses[0]), str)
         if is_text and _TEXT_USED_AS_MESSAGES.search(failure.reason):
             return (
                 "Completions are text here, because the prompts are text, as in TRL. Use each completion as it is, "
@@ -172,25 +166,10 @@ def _make_workers(reward: UserFunction, settings: RewardSettings, num_workers: i
         reward = function_text(reward)  # A worker may start after the current folder has changed.
     load = functools.partial(UserReward, reward, settings.reward_kwargs, settings.reward_sees_prompt)
     try:
-        with _pickled_by_value_if_needed(reward):
+        with pickled_by_value_if_needed([reward]):
             return Workers(load, num_workers)
     except Exception as error:
         raise QarlError(
             f"the reward {function_name(reward)} cannot be sent to a worker process ({error}). "
             "Create such objects inside the function, or put it in a file and give FILE.py:FUNCTION."
         ) from None
-
-
-@contextlib.contextmanager
-def _pickled_by_value_if_needed(reward: UserFunction) -> Iterator[None]:
-    """Pickle a function's code, not its name, when a worker could not import its module."""
-    module = inspect.getmodule(getattr(reward, "func", reward))
-    package = module.__name__.partition(".")[0] if module else "builtins"
-    if package in ("builtins", "__main__") or importlib.machinery.PathFinder.find_spec(package):
-        yield
-        return
-    cloudpickle.register_pickle_by_value(module)
-    try:
-        yield
-    finally:
-        cloudpickle.unregister_pickle_by_value(module)

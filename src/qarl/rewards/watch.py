@@ -31,9 +31,10 @@ class RewardWatch:
         if not total:
             return
         for name in self._advice:
-            self._watch_failures(name, outcomes[name])
-            self._watch_values(name, outcomes[name])
-        self._watch_total(total)
+            called = [outcome for outcome in outcomes[name] if not _is_failed_episode(outcome)]
+            self._watch_failures(name, called)
+            self._watch_values(name, called)
+        self._watch_total(outcomes, total)
 
     def _watch_failures(self, name: str, outcomes: Sequence[Outcome]) -> None:
         failures = [outcome for outcome in outcomes if isinstance(outcome, Failure)]
@@ -65,15 +66,24 @@ class RewardWatch:
             return
         logger.warning("the reward %s has given %s", name, problem)
 
-    def _watch_total(self, total: Sequence[float]) -> None:
+    def _watch_total(self, outcomes: Mapping[str, Sequence[Outcome]], total: Sequence[float]) -> None:
         if not all(math.isnan(value) for value in total):
             self._unscored_batches = 0
             self._unscored_limit = _UNSCORED_BATCHES_LATER
             return
         self._unscored_batches += 1
-        if self._unscored_batches >= self._unscored_limit:
-            raise StepFailed(
-                f"the reward {' and '.join(self._advice)} gave NaN or None to every response of "
-                f"{self._unscored_batches} batches in a row, so there is nothing to learn from. "
-                "Those values mean that a reward does not apply. Return 0 for a wrong response."
-            )
+        if self._unscored_batches < self._unscored_limit:
+            return
+        batches = f"{self._unscored_batches} batches in a row, so there is nothing to learn from."
+        of_one_reward = next(iter(outcomes.values()))
+        last = of_one_reward[-1]
+        if isinstance(last, Failure) and last.of_episode:
+            raise StepFailed(f"every episode failed in {batches} The last one's reason:\n{last.reason}")
+        raise StepFailed(
+            f"the reward {' and '.join(self._advice or outcomes)} gave NaN or None to every response of {batches} "
+            "Those values mean that a reward does not apply. Return 0 for a wrong response."
+        )
+
+
+def _is_failed_episode(outcome: Outcome) -> bool:
+    return isinstance(outcome, Failure) and outcome.of_episode

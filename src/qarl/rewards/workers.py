@@ -43,9 +43,10 @@ class Workers:
     Any thread may call. The clock starts once a worker has loaded and is free.
     """
 
-    def __init__(self, load: Callable[[], Callable[..., Any]], size: int) -> None:
+    def __init__(self, load: Callable[[], Callable[..., Any]], size: int, role: str = "a reward") -> None:
+        """`role` names the user's code in errors."""
         pickled_load = cloudpickle.dumps(load)
-        self._all = [_Worker(pickled_load) for _ in range(size)]
+        self._all = [_Worker(pickled_load, role) for _ in range(size)]
         # The worker that was used last is used next, so no more processes start than are needed.
         self._idle: queue.LifoQueue[_Worker] = queue.LifoQueue()
         for worker in self._all:
@@ -69,7 +70,8 @@ class Workers:
 
 
 class _Worker:
-    def __init__(self, pickled_load: bytes) -> None:
+    def __init__(self, pickled_load: bytes, role: str) -> None:
+        self._role = role
         self._pickled_load = pickled_load
         self._process: Any = None
         self._closed = False
@@ -116,10 +118,12 @@ class _Worker:
             with child_pipe, child_lifeline:
                 self._process = _launch(child_pipe, child_lifeline)
         try:
-            self._pipe.send_bytes(self._pickled_load)
+            self._pipe.send((self._pickled_load, self._role))
             load_error = self._pipe.recv()
         except (EOFError, OSError):
-            load_error = f"a reward's process ended as it loaded, with exit code {self.stop()}. Try running its file."
+            load_error = (
+                f"{self._role}'s process ended as it loaded, with exit code {self.stop()}. Try running its file."
+            )
         if load_error:
             raise QarlError(load_error)
 
@@ -167,13 +171,13 @@ def _serve(pipe: Connection, lifeline: Connection) -> None:
 
 def _answer_calls(pipe: Connection) -> None:
     """Load the function, reply with None or why that failed, and then reply to each call."""
-    pickled_load = pipe.recv_bytes()
+    pickled_load, role = pipe.recv()
     try:
         function = cloudpickle.loads(pickled_load)()
     except QarlError as error:
         return pipe.send(str(error))
     except BaseException:
-        return pipe.send(f"a reward could not be loaded:\n{traceback.format_exc()}")
+        return pipe.send(f"{role} could not be loaded:\n{traceback.format_exc()}")
     pipe.send(None)
     while True:
         request = pipe.recv_bytes()

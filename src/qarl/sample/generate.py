@@ -1,7 +1,7 @@
 """Rollouts for a list of prompts, from an engine that lives only for the call."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
@@ -19,11 +19,13 @@ def generate(
     sampling: Sampling,
 ) -> list[Rollout]:
     """`sampling.samples` rollouts of each prompt, prompt by prompt."""
-    groups = dict(stream(model, folder, engine_settings, prompts, sampling))
-    rollouts = []
-    for prompt_index in range(len(prompts)):
-        rollouts += groups[prompt_index]
-    return rollouts
+    return in_order(stream(model, folder, engine_settings, prompts, sampling))
+
+
+def in_order(groups: Iterable[tuple[int, list[Rollout]]]) -> list[Rollout]:
+    """A sampler's stream as a flat list, prompt by prompt."""
+    by_index = dict(groups)
+    return [rollout for index in sorted(by_index) for rollout in by_index[index]]
 
 
 def stream(

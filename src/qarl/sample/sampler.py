@@ -1,9 +1,9 @@
 """What the training loop asks of whatever generates its rollouts."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from qarl.records import Rollout
+from qarl.records import Problem, Rollout
 from qarl.sample.sampling import Sampling
 
 
@@ -14,7 +14,9 @@ class Sampler(Protocol):
     def load(self, version: int) -> None:
         """Serve the model's present weights from now on. Every rank calls this, before any rollout of them."""
 
-    def stream(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, list[Rollout]]]:
-        """Each prompt's index and rollouts, in any order."""
+    def stream(
+        self, prompts: list[list[int]], sampling: Sampling, problems: Sequence[Problem] = ()
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        """Each prompt's index and rollouts, in any order. Only episodes need the prompts' `problems`."""
 
     def close(self) -> None: ...

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from qarl.data.loading import load_evaluation, load_training, save_sources
 from qarl.data.overlap import warn_of_overlap
 from qarl.distributed.ranks import Ranks, launched_ranks
+from qarl.episodes.host import open_host
 from qarl.errors import QarlError
 from qarl.rewards.check import check_reward
 from qarl.rewards.rewarder import Rewarder
@@ -84,7 +85,8 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
     config["out"] = user_path(settings.run.out).absolute()
     with (
         RunFolder.open(settings.run, config, settings.fixed(), settings.defaults(), ranks) as folder,
-        Rewarder(settings.rewards) as rewarder,
+        open_host(settings.episodes, settings.rewards) as host,
+        Rewarder(settings.rewards, environment_rewards=bool(host and host.description.has_reward)) as rewarder,
     ):
         data_was_reread = check_data(folder, training, evaluation)
         for problem_set in (training, *evaluation.values()):
@@ -96,5 +98,5 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
         # Torch takes seconds to import, so it waits until the settings, the data and the folder have passed.
         from qarl.training.assemble import load_and_train
 
-        examples = load_and_train(settings, training, evaluation, rewarder, folder, callback, data_was_reread)
+        examples = load_and_train(settings, training, evaluation, rewarder, host, folder, callback, data_was_reread)
         return Run(folder.path, folder.history()), examples

@@ -10,6 +10,7 @@ from qarl.calibrate.store import write_copy
 from qarl.data.loading import ProblemSet
 from qarl.data.prompts import encode_problems, new_encodings, prompt_room
 from qarl.distributed.ranks import Ranks
+from qarl.episodes.host import Host
 from qarl.evaluate.grading import Encoded
 from qarl.kernels.select import select_kernels
 from qarl.learn.advantages import Advantage, load_advantage
@@ -25,6 +26,7 @@ from qarl.run import origin
 from qarl.run.folder import RunFolder
 from qarl.run.identity import digest
 from qarl.run.logs import Row
+from qarl.sample.episodes import Episodes
 from qarl.sample.sampling import Sampling
 from qarl.settings import only
 from qarl.training import changes
@@ -45,6 +47,7 @@ def load_and_train(
     training: ProblemSet,
     evaluation: dict[str, ProblemSet],
     rewarder: Rewarder,
+    host: Host | None,
     folder: RunFolder,
     callback: Callback | None,
     data_was_reread: bool,
@@ -59,6 +62,7 @@ def load_and_train(
 
     model = _open_model(settings, folder)
     problems, sets = _encode(settings, folder, model, training, evaluation, data_was_reread)
+    episodes = Episodes(host, model, settings.prompts, changes.first_date(folder)) if host else None
     steps = loop.total_steps(len(problems))
     folder.check_length(steps)
     rewarder.max_steps = steps
@@ -84,9 +88,11 @@ def load_and_train(
     eval_sampling = Sampling.taken_from(
         sampling, samples=settings.evaluation.eval_samples, temperature=settings.evaluation.eval_temperature
     )
-    evaluator = Evaluator(learner.policy, rewarder, sets, eval_sampling, settings.evaluation.eval_every, folder)
+    evaluator = Evaluator(
+        learner.policy, rewarder, sets, eval_sampling, settings.evaluation.eval_every, folder, episodes
+    )
 
-    with closing(make_sampler(settings, learner)) as sampler:
+    with closing(make_sampler(settings, learner, episodes)) as sampler:
         learner.expects_exact &= sampler.exact
         run = TrainingRun(folder, learner, dataset, evaluator, loop, callback)
         if not has_calibration:

@@ -73,6 +73,7 @@ def warn_of_changes(folder: RunFolder, settings: TrainSettings, device: str) -> 
     }
     functions = [("reward", reward) for reward in settings.rewards.reward]
     functions += [("objective", settings.objective.objective), ("advantage", settings.loop.advantage or "")]
+    functions += [("tool or environment", code) for code in settings.episodes.user_code]
     for role, function in functions:
         if file := function_file(function):
             fingerprints[f"{role} file {file}"] = digest([Path(file).read_bytes()])

@@ -2,7 +2,7 @@
 
 import math
 
-from qarl.evaluate.grading import in_order
+from qarl.sample.generate import in_order
 from qarl.learn.learner import Learner
 from qarl.sample.sampling import Sampling
 from qarl.training.advice import divergence

@@ -2,11 +2,13 @@
 
 from statistics import fmean
 
-from qarl.evaluate.grading import Encoded, Evaluation, grade_rollouts, in_order
+from qarl.evaluate.grading import Encoded, Evaluation, episode_figures, grade_rollouts
 from qarl.evaluate.paired import Scores, by_problem, paired_difference, problem_key
 from qarl.rewards.rewarder import Rewarder
 from qarl.run.folder import RunFolder
 from qarl.run.logs import Row
+from qarl.sample.episodes import Episodes
+from qarl.sample.generate import in_order
 from qarl.sample.policy import Policy
 from qarl.sample.sampling import Sampling
 from qarl.training.clock import Clock
@@ -25,11 +27,13 @@ class Evaluator:
         sampling: Sampling,
         every: int,
         folder: RunFolder,
+        episodes: Episodes | None = None,
     ) -> None:
         self.sets = sets
         self.examples: dict[str, list[Row]] = {}
         """The responses to the first few problems, "before" training and "after" it."""
         self._policy = policy
+        self._episodes = episodes
         self._rewarder = rewarder
         self._sampling = sampling
         self._every = every
@@ -74,7 +78,8 @@ class Evaluator:
         share = ranks.share(len(problems))
         prompts = [ids for _, ids in problems[share]]
         sampling = self._sampling.model_copy(update={"first_prompt": share.start})
-        rollouts = in_order(self._policy.stream(prompts, sampling))
+        own_problems = [problem for problem, _ in problems[share]]
+        rollouts = in_order(self._policy.stream(prompts, sampling, own_problems, self._episodes))
         return grade_rollouts(self._rewarder, problems, rollouts, sampling.samples, step, ranks)
 
     def _rows(self, step: int, name: str, evaluation: Evaluation) -> list[Row]:
@@ -95,6 +100,7 @@ def _figures(evaluation: Evaluation, before: list[Row]) -> Row:
         "reward": evaluation.rewards.metrics["reward/mean"],
         "problems": summary.problems,
         "graded": int(graded),
+        **episode_figures(evaluation.rollouts),
     }
     if gain := paired_difference(_logged_scores(before, graded), evaluation.scores(graded)):
         figures.update(gain=gain.mean, gain_low=gain.interval[0], gain_high=gain.interval[1])

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from qarl.distributed.ranks import Ranks
-from qarl.evaluate.grading import in_order
 from qarl.learn.advantages import group_advantages
 from qarl.records import Problem, Rollout
 from qarl.rewards.rewarder import Pending, Rewarder, Rewards
+from qarl.sample.generate import in_order
 from qarl.training.clock import Clock
 from qarl.training.dataset import Batch
 from qarl.training.error_tokens import Span, find_errors

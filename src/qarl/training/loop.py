@@ -25,7 +25,7 @@ def run_loop(
         experience = collector.begin(step, run.clock)
         while experience.needs_more():  # Once, unless dynamic sampling replaces groups.
             problems = dataset.next_batch(step)
-            rollouts = sampler.stream(problems.prompts, problems.sampling)
+            rollouts = sampler.stream(problems.prompts, problems.sampling, problems.own_problems)
             experience.grade(problems, rollouts)
 
         advantages = advantage(experience.rewards)

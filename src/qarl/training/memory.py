@@ -164,7 +164,7 @@ def _reduction_bytes(trained_shapes: dict[str, Shape]) -> float:
 def _cache_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
     prompts = math.ceil(settings.loop.prompts_per_step / ranks)
     responses = min(prompts * settings.loop.samples_per_prompt, settings.engine.rollout_batch)
-    pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.sampling.max_new_tokens)
+    pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.longest_response)
     bytes_per_token = 0
     for layer in config.layers:
         heads = replace(layer.mixer.heads, cache_format=CACHE_FORMATS[settings.cache.kv_cache])
@@ -176,7 +176,7 @@ def _cache_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: i
 
 def _update_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
     """What the forward and the backward of one micro-batch take."""
-    longest_response = settings.sampling.max_new_tokens
+    longest_response = settings.longest_response
     group_tokens = longest_prompt + settings.loop.samples_per_prompt * longest_response
     own_tokens = settings.loop.prompts_per_step * group_tokens / ranks
     # A micro-batch holds at least one whole sequence.

@@ -5,8 +5,9 @@ from statistics import fmean
 
 from torch import Tensor
 
+from qarl.evaluate.grading import episode_figures
 from qarl.learn.learner import Metrics
-from qarl.records import Problem, Rollout
+from qarl.records import EpisodeLog, Problem, Rollout
 from qarl.rewards.rewarder import Rewards
 from qarl.run.logs import Row
 from qarl.training.error_tokens import Span, error_metrics
@@ -18,7 +19,8 @@ _SUMMED = ("updates/applied", "updates/skipped", "responses/trained", "tokens/tr
 def experience_metrics(experience: Experience) -> Row:
     """Of everything that was sampled, also what dynamic sampling replaced."""
     rollouts, rewards = experience.rollouts, experience.rewards
-    lengths = [len(rollout.token_ids) for rollout in rollouts]
+    lengths = [rollout.length for rollout in rollouts]
+    episode_metrics = {f"episode/{name}": value for name, value in episode_figures(rollouts).items()}
     return {
         **experience.graded.metrics,
         "reward/mean": None if rewards.isnan().all() else rewards.nanmean().item(),
@@ -29,6 +31,7 @@ def experience_metrics(experience: Experience) -> Row:
         "groups/sampled": len(rewards),
         "groups/informative": experience.informative().double().mean().item(),
         **error_metrics(experience.errors),
+        **episode_metrics,
     }
 
 
@@ -93,13 +96,27 @@ def response_rows(
             "scores": {name: scores[index] for name, scores in rewards.scores.items()},
             "extras": rewards.extras[index],
             "finished": rollout.finished,
-            "tokens": len(rollout.token_ids),
+            "tokens": rollout.length,
             "errors": [asdict(span) for span in errors[index]],
         }
         if with_tokens:
             row.update(prompt_ids=rollout.prompt_ids, token_ids=rollout.token_ids, logprobs=rollout.logprobs)
+        if rollout.episode:
+            row.update(messages=rollout.messages, **_episode_fields(rollout.episode))
+            if with_tokens:
+                row.update(mask=rollout.mask)
         rows.append(row)
     return rows
+
+
+def _episode_fields(log: EpisodeLog) -> Row:
+    return {
+        "prompt_messages": log.prompt_messages,
+        "turns": len(log.turn_lengths),
+        "calls": log.calls,
+        "failed_calls": log.failed_calls,
+        "failure": log.failure,
+    }
 
 
 def _share_dropped(updates: list[Metrics]) -> float | None:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from qarl.data.readers.text import decode_text
+from qarl.episodes.settings import under_our_name, without_default_reward
 from qarl.errors import QarlError
 from qarl.learn.objectives import OBJECTIVES
 from qarl.rewards.settings import GRADERS
@@ -18,14 +19,14 @@ BUNDLED = Path(__file__).parent.parent / "recipes"
 _LARGEST = 1 << 20
 _LENGTHS = {"steps", "epochs"}
 # Settings that may name a file, and their values that never do.
-_INPUTS = {"model", "data", "eval_data", "reward", "objective", "advantage"}
+_INPUTS = {"model", "data", "eval_data", "reward", "objective", "advantage", "tools", "environment"}
 _BUILT_IN = ("arithmetic", *GRADERS, *OBJECTIVES, *ADVANTAGE_NAMES)
 
 
 def resolve(recipe: str | Path | None, given: dict[str, Any]) -> TrainSettings:
     """The recipe's settings, overridden by those given. Numerics that both leave out are those of the run in `out`."""
     values = {} if recipe is None else _read(recipe)
-    given = dict(given)
+    given = under_our_name(given)
     for name in _LENGTHS:
         if given.get(name) is None:
             given.pop(name, None)
@@ -35,7 +36,7 @@ def resolve(recipe: str | Path | None, given: dict[str, Any]) -> TrainSettings:
         values.pop("epochs", None)
     if "reward" in given:
         values.pop("reward_weights", None)
-    values |= given
+    values = without_default_reward(values | given)
     out = RunSettings.parse(only(values, ["out"])).out
     return TrainSettings.parse(only(stored_settings(user_path(out)), FIRST_NUMERICS) | values)
 

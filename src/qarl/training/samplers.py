@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -18,8 +18,9 @@ from qarl.integrations.vllm.updater import Updater
 from qarl.learn.learner import Learner
 from qarl.learn.state import LearnerState
 from qarl.model.packing import response_logprobs
-from qarl.records import Rollout
+from qarl.records import Problem, Rollout
 from qarl.run.files import PARTIAL
+from qarl.sample.episodes import Episodes
 from qarl.sample.policy import Policy
 from qarl.sample.sampler import Sampler
 from qarl.sample.sampling import Sampling
@@ -30,10 +31,13 @@ from qarl.training.settings import TrainSettings
 @dataclass
 class BuiltinSampler:
     policy: Policy
+    episodes: Episodes | None = None
     exact: bool = True
 
-    def stream(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, list[Rollout]]]:
-        return self.policy.stream(prompts, sampling)
+    def stream(
+        self, prompts: list[list[int]], sampling: Sampling, problems: Sequence[Problem] = ()
+    ) -> Iterator[tuple[int, list[Rollout]]]:
+        return self.policy.stream(prompts, sampling, problems, self.episodes)
 
     def load(self, version: int) -> None:
         """A learner's policy always has the newest weights, so there is nothing to send."""
@@ -42,9 +46,9 @@ class BuiltinSampler:
         """It holds nothing between calls."""
 
 
-def make_sampler(settings: TrainSettings, learner: Learner) -> Sampler:
+def make_sampler(settings: TrainSettings, learner: Learner, episodes: Episodes | None = None) -> Sampler:
     if settings.sampler.sampler == "builtin":
-        return BuiltinSampler(learner.policy)
+        return BuiltinSampler(learner.policy, episodes)
     if "w4a8" in (settings.quant.scheme, settings.quant.head_scheme):
         raise QarlError("vLLM cannot replace the weights of a w4a8 layer. Use w4a16 or w8a8, or --sampler builtin.")
     assert settings.sampler.vllm_url

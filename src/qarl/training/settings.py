@@ -10,6 +10,7 @@ from pydantic import Field, field_serializer, field_validator, model_validator
 from pydantic.fields import FieldInfo
 
 from qarl.data.settings import DataSettings
+from qarl.episodes.settings import EpisodeSettings
 from qarl.errors import QarlError
 from qarl.learn.objectives import make_objective
 from qarl.learn.settings import LearnerSettings
@@ -133,6 +134,7 @@ _SECTIONS = {
     "Data": "data",
     "Prompts": "prompts",
     "Rewards": "rewards",
+    "Episodes": "episodes",
     "The device": "hardware",
     "Quantization": "quant",
     "The KV cache": "cache",
@@ -154,6 +156,7 @@ class TrainSettings(LearnerSettings):
     run: RunSettings
     data: DataSettings
     rewards: RewardSettings
+    episodes: EpisodeSettings
     sampling: SamplingSettings
     sampler: SamplerSettings
     evaluation: EvalSettings
@@ -162,6 +165,8 @@ class TrainSettings(LearnerSettings):
         make_objective(self.objective)  # It refuses a correction that does not suit the objective.
         if self.sampler.sampler == "vllm" and self.cache.kv_cache == "int8":
             raise QarlError("vLLM cannot reproduce qarl's int8 cache. Use --kv-cache bf16, or --sampler builtin.")
+        if self.sampler.sampler == "vllm" and self.episodes.user_code:
+            raise QarlError("--sampler vllm cannot play episodes. Use --sampler builtin with --tools or --environment.")
         if self.sampling.temperature == 0:
             raise QarlError("training needs a --temperature above 0: greedy samples of one prompt are all the same.")
         self.sampler.check_temperature(self.sampling.temperature)
@@ -170,6 +175,11 @@ class TrainSettings(LearnerSettings):
                 "training cannot use --top-k or --top-p: the sampler would draw from another distribution than the "
                 "one that is trained. Leave them out, or lower --temperature."
             )
+
+    @property
+    def longest_response(self) -> int:
+        """The most tokens that are sampled for one rollout."""
+        return self.sampling.max_new_tokens * self.episodes.turn_limit
 
     @classmethod
     def sections(cls) -> dict[str, dict[str, FieldInfo]]:

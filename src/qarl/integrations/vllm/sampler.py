@@ -6,7 +6,7 @@ rollout is refused if it is stale, or if the server has been restarted or given 
 
 import math
 import secrets
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from multiprocessing.pool import ThreadPool
 
 from qarl.distributed.ranks import Ranks
@@ -15,7 +15,7 @@ from qarl.integrations.vllm.generation import sample
 from qarl.integrations.vllm.server import Server, ServerError
 from qarl.integrations.vllm.updater import Updater
 from qarl.model.folder import ModelFolder
-from qarl.records import Rollout
+from qarl.records import Problem, Rollout
 from qarl.sample.sampling import Sampling
 
 
@@ -52,7 +52,9 @@ class VllmSampler:
         self.version = version
         self.failure = self.ranks.on_first(self._update)
 
-    def stream(self, prompts: list[list[int]], sampling: Sampling) -> Iterator[tuple[int, list[Rollout]]]:
+    def stream(
+        self, prompts: list[list[int]], sampling: Sampling, problems: Sequence[Problem] = ()
+    ) -> Iterator[tuple[int, list[Rollout]]]:
         """Every rank must run this to its end: if the server fails one rank, all raise `StepFailed`."""
         failure = self.failure
         if prompts and not failure:

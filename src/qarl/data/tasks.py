@@ -1,0 +1,34 @@
+"""The problems of the bundled recipes with episodes. Each split is the same for every seed."""
+
+import random
+from typing import Any
+
+_PLACES = (
+    "attic barn cave garden kitchen tower forest bridge church school market river "
+    "mill farm park lake hill shop hall yard camp dock mine bank"
+)
+_HELD_OUT_PLACES = "castle library cellar island temple harbor museum valley station cabin desert village"
+_CLUES = (
+    "Try the {place}, not the {decoy}. Which place?",
+    "Skip the {decoy} and try the {place}. Which place?",
+    "The {decoy} is empty. Search the {place}. Which place?",
+    "Search the {place}. The {decoy} is empty. Which place?",
+)
+_TRAIL_LENGTH = 3
+_TRAINING_PROBLEMS = 1000
+_HELD_OUT_PROBLEMS = 100
+
+
+def treasure_hunts(held_out: bool) -> list[dict[str, Any]]:
+    """Trails of places, each with a clue that also names a decoy. The held-out trails have places of their own."""
+    places = (_HELD_OUT_PLACES if held_out else _PLACES).split()
+    rng = random.Random(int(held_out))
+    rows = []
+    for _ in range(_HELD_OUT_PROBLEMS if held_out else _TRAINING_PROBLEMS):
+        chosen = rng.sample(places, 2 * _TRAIL_LENGTH)
+        trail, decoys = chosen[:_TRAIL_LENGTH], chosen[_TRAIL_LENGTH:]
+        clues = []
+        for place, decoy in zip(trail, decoys, strict=True):
+            clues.append(rng.choice(_CLUES).format(place=place, decoy=decoy))
+        rows.append({"prompt": clues[0], "hunt": {"trail": trail, "decoys": decoys, "clues": clues}})
+    return rows

@@ -1,0 +1,42 @@
+"""The environment and the tool of the bundled recipes. Their problems are in `qarl.data.tasks`."""
+
+import operator
+import re
+from typing import Any
+
+_OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
+_EXPRESSION = re.compile(r"\s*(-?\d{1,30})\s*([-+*/])\s*(-?\d{1,30})\s*")
+
+
+class TreasureHunt:
+    """Each place on a trail holds a clue to the next. A reply that does not name that place alone ends the hunt."""
+
+    def reset(self, hunt: dict[str, list[str]], **_: Any) -> None:
+        self.trail = hunt["trail"]
+        self.decoys = hunt["decoys"]
+        self.clues = hunt["clues"]
+        self.found = 0
+
+    def step(self, text: str) -> dict[str, Any]:
+        words = re.findall(r"[a-z]+", text.lower())
+        if self.trail[self.found] not in words or self.decoys[self.found] in words:
+            return {"observations": [], "reward": 0.0, "done": True}
+        self.found += 1
+        reward = 1 / len(self.trail)
+        if self.found == len(self.trail):
+            return {"observations": [], "reward": reward, "done": True}
+        return {"observations": [{"role": "user", "content": self.clues[self.found]}], "reward": reward, "done": False}
+
+
+def calculator(expression: str) -> float:
+    """Calculates.
+
+    Args:
+        expression: Such as 2 * 3
+    """
+    # Never `eval`: a model wrote this text.
+    match = _EXPRESSION.fullmatch(expression)
+    if not match:
+        raise ValueError("Give two whole numbers and one of + - * / between them.")
+    left, sign, right = match.groups()
+    return _OPERATIONS[sign](int(left), int(right))
