@@ -317,3 +317,19 @@ def test_charts_follow_a_switch_to_dark_mode(browser, show, tmp_path):
     switched = picture()
     browser.driver.refresh()
     assert switched == picture()
+
+
+def test_an_episode_is_shown_turn_by_turn_as_text(browser, show, tmp_path):
+    call = {"type": "function", "function": {"name": "look", "arguments": {"at": "<b>"}}}
+    messages = [
+        {"role": "user", "content": "Find it. You are in a hall."},
+        {"role": "assistant", "content": "", "tool_calls": [call]},
+        {"role": "tool", "name": "look", "content": HOSTILE},
+        {"role": "assistant", "content": "Found."},
+    ]
+    episode = {"prompt": "Find it.", "messages": messages, "prompt_messages": 1, "failure": HOSTILE}
+    show(write_run(tmp_path / "run", REWARDS, {1: [rollout(1, 0) | episode]}))
+    assert browser.texts(".turn span") == ["user", "call", "result", "assistant"]
+    assert browser.texts(".turn .text") == [messages[0]["content"], 'look({"at": "<b>"})', HOSTILE, "Found."]
+    assert browser.texts(".response .extras.bad") == [f"The episode failed. {HOSTILE}"]
+    assert browser.run("return window.ran") is None

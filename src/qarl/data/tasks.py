@@ -30,5 +30,5 @@ def treasure_hunts(held_out: bool) -> list[dict[str, Any]]:
         clues = []
         for place, decoy in zip(trail, decoys, strict=True):
             clues.append(rng.choice(_CLUES).format(place=place, decoy=decoy))
-        rows.append({"prompt": clues[0], "hunt": {"trail": trail, "decoys": decoys, "clues": clues}})
+        rows.append({"prompt": clues[0], "extra_info": {"trail": trail, "decoys": decoys, "clues": clues}})
     return rows

@@ -11,10 +11,10 @@ _EXPRESSION = re.compile(r"\s*(-?\d{1,30})\s*([-+*/])\s*(-?\d{1,30})\s*")
 class TreasureHunt:
     """Each place on a trail holds a clue to the next. A reply that does not name that place alone ends the hunt."""
 
-    def reset(self, hunt: dict[str, list[str]], **_: Any) -> None:
-        self.trail = hunt["trail"]
-        self.decoys = hunt["decoys"]
-        self.clues = hunt["clues"]
+    def reset(self, extra_info: dict[str, list[str]], **_: Any) -> None:
+        self.trail = extra_info["trail"]
+        self.decoys = extra_info["decoys"]
+        self.clues = extra_info["clues"]
         self.found = 0
 
     def step(self, text: str) -> dict[str, Any]:

@@ -22,7 +22,6 @@ _OBSERVATION = "QARL_OBSERVATION"
 
 # For transformers' parser, if the tokenizer has no `response_template`. Qwen and Granite write calls in this form.
 _JSON_IN_TAGS = {
-    "start_anchor": "assistant",
     "fields": {
         "reasoning_content": {"open": "<think>", "close": "</think>", "content": "text"},
         "tool_calls": {
@@ -62,9 +61,12 @@ class Chat:
 
         if self._template.source is None:
             raise QarlError(f"{folder.name} has no chat template, which episodes need. Use an instruct model.")
-        self._opening = self._template.render([_QUESTION]).rpartition(_QUESTION["content"])[2]
-        """What the template writes between a question and the assistant's turn, such as an open <think>."""
-        self._response_template = getattr(folder.tokenizer, "response_template", None) or _JSON_IN_TAGS
+        # The parser reads on from a prompt's anchor, since a template may open the turn with <think>.
+        self._stand_in_prompt = self._template.render([_QUESTION])
+        opening = self._stand_in_prompt.rpartition(_QUESTION["content"])[2]
+        anchor = _QUESTION["content"] + opening.partition("<think>")[0]
+        own_format = getattr(folder.tokenizer, "response_template", None)
+        self._response_template = own_format or _JSON_IN_TAGS | {"start_anchor": anchor}
         if tool_schemas:
             self._check_tools()
         observation = {"role": "tool" if tool_schemas else "user", "name": "f", "content": _OBSERVATION}
@@ -92,9 +94,12 @@ class Chat:
         """A turn as the assistant's message, with any `tool_calls`."""
         if not self._tool_schemas:
             return {"role": "assistant", "content": text}
+        return self._parse(text, self._stand_in_prompt)
+
+    def _parse(self, text: str, prompt: str) -> Message:
         try:
             parsed = self._tokenizer.parse_response(
-                text, self._response_template, prefix=self._opening, tools=self._tool_schemas
+                text, self._response_template, prefix=prompt, tools=self._tool_schemas
             )
             parsed = _encodable(parsed)
         except (ValueError, TypeError, KeyError, RecursionError):
@@ -117,7 +122,7 @@ class Chat:
         """The template must show the tools, and the parser must read a call as the template writes it."""
         name = self._tool_schemas[0]["function"]["name"]
         without_tools = ChatTemplate(self._tokenizer, self.settings.chat_template_args | {"tools": None}, self._now)
-        if self._template.render([_QUESTION]) == without_tools.render([_QUESTION]):
+        if self._stand_in_prompt == without_tools.render([_QUESTION]):
             raise QarlError(
                 f"the chat template of {self._model_name} has no tools. Use a model that calls tools, such as "
                 "ibm-granite/granite-4.0-350m or Qwen/Qwen3-0.6B, or a text environment with `step`."
@@ -127,7 +132,7 @@ class Chat:
         result = {"role": "tool", "name": name, "content": _OBSERVATION}
         written = self._template.render([_QUESTION, reply, result]).rpartition(_QUESTION["content"])[2]
         try:
-            calls = self.parse(written.removeprefix(self._opening).partition(_OBSERVATION)[0]).get("tool_calls")
+            calls = self._parse(written.partition(_OBSERVATION)[0], prompt="").get("tool_calls")
         except MalformedCall:
             calls = None
         if not calls or calls[0]["function"] != call["function"]:

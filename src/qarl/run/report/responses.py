@@ -16,6 +16,8 @@ MAX_SAMPLE_CHARACTERS = 140_000
 MAX_RESPONSE_CHARACTERS = 4000
 MAX_PROMPT_CHARACTERS = 2000
 MAX_SPANS = 50
+MAX_TURNS = 40
+MAX_TURN_CHARACTERS = 1000
 
 Piece = tuple[str, str]
 """Some text, and how it is marked: as a kind of error, as a "gap", or not at all."""
@@ -124,7 +126,41 @@ def _response(row: Row) -> dict[str, Any]:
         "tags": _tags(row),
         "errors": sorted({error["kind"] for error in errors}),
         "pieces": cut_into_pieces(row.get("response") or "", errors[:MAX_SPANS], MAX_RESPONSE_CHARACTERS),
+        "turns": _turns(row),
+        "failure": _clip(row.get("failure") or ""),
     }
+
+
+def _turns(row: Row) -> list[tuple[str, list[Piece]]]:
+    """An episode's messages and calls, each with a label. Empty for a single turn."""
+    messages = row.get("messages") or []
+    prompt_length = row.get("prompt_messages") or 0
+    turns = []
+    # The group shows the data's prompt, but an environment may have added to it.
+    for message in messages[:prompt_length]:
+        if message["role"] != "system" and message["content"] not in _contents(row.get("prompt")):
+            turns.append((message["role"], message["content"]))
+    for message in messages[prompt_length:]:
+        if thinking := message.get("reasoning_content"):
+            turns.append(("thinking", thinking))
+        if message.get("content") or not message.get("tool_calls"):
+            turns.append(("result" if message["role"] == "tool" else message["role"], message.get("content") or ""))
+        for call in message.get("tool_calls") or []:
+            arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False)
+            turns.append(("call", f"{call['function']['name']}({arguments})"))
+    if len(turns) > MAX_TURNS:
+        turns[MAX_TURNS // 2 : -MAX_TURNS // 2] = [("…", f"[{len(turns) - MAX_TURNS:,} messages left out]")]
+
+    shown = []
+    for label, text in turns:
+        # Errors were looked for in the last turn, which is the row's response.
+        errors = row.get("errors") if (label, text) == ("assistant", row.get("response")) else None
+        shown.append((label, cut_into_pieces(text, (errors or [])[:MAX_SPANS], MAX_TURN_CHARACTERS)))
+    return shown
+
+
+def _contents(prompt: Any) -> list[Any]:
+    return [message.get("content") for message in prompt] if isinstance(prompt, list) else [prompt]
 
 
 def _clip(text: str) -> str:

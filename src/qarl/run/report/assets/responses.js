@@ -63,9 +63,20 @@ function responseFacts({ reward, advantage, tokens, scores, tags, errors }) {
   return element("div", "", element("strong", tone, headline), ...notes.map((note) => element("p", "muted", note)));
 }
 
+function markedText(pieces) {
+  return element("div", "text", ...pieces.map(([text, kind]) => (kind ? element("mark", kind, text) : text)));
+}
+
+// One message or call of an episode. What the model did not write is set apart.
+function turnRow([label, pieces]) {
+  const sampled = ["assistant", "thinking", "call"].includes(label);
+  return element("div", sampled ? "turn" : "turn observed", element("span", "muted", label), markedText(pieces));
+}
+
 function responseRow(response) {
-  const pieces = response.pieces.map(([text, kind]) => (kind ? element("mark", kind, text) : text));
-  const body = element("div", "", element("div", "text", ...pieces));
+  const parts = response.turns.length ? response.turns.map(turnRow) : [markedText(response.pieces)];
+  const body = element("div", "", ...parts);
+  if (response.failure) body.append(element("p", "extras bad", `The episode failed. ${response.failure}`));
   if (response.extras) body.append(element("p", "extras muted", response.extras));
   return element("div", "response", responseFacts(response), body);
 }
@@ -78,8 +89,10 @@ function groupCard({ prompt, answer }, responses) {
 }
 
 function contains(group, response, query) {
-  const text = response.pieces.map(([piece]) => piece).join("");
-  return [group.prompt, group.answer ?? "", text].some((part) => part.toLowerCase().includes(query));
+  const textOf = (pieces) => pieces.map(([piece]) => piece).join("");
+  const turns = response.turns.map(([, pieces]) => textOf(pieces));
+  const parts = [group.prompt, group.answer ?? "", textOf(response.pieces), response.failure, ...turns];
+  return parts.some((part) => part.toLowerCase().includes(query));
 }
 
 // Says what is listed, what the page holds and what the step had, which can be three different numbers.
