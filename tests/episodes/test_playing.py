@@ -85,7 +85,9 @@ def test_no_turn_computes_its_history_again_and_a_small_cache_changes_no_bit(pol
     computed = []
     forward = Transformer.forward
     monkeypatch.setattr(
-        Transformer, "forward", lambda self, batch, *rest: computed.append(len(batch.tokens)) or forward(self, batch, *rest)
+        Transformer,
+        "forward",
+        lambda self, batch, *rest: computed.append(len(batch.tokens)) or forward(self, batch, *rest),
     )
     play = {"samples": 1, "max_new_tokens": 5, "environment": worlds.Parity, "max_turns": 4}
     prompts = [f"Game {number}" for number in range(6)]

@@ -50,7 +50,8 @@ def test_a_trl_environment_rewards_itself_and_rewards_see_its_state(agent, tmp_p
     rows = responses(run.path)
     for row in rows:
         start = int(row["prompt"][-1])
-        totals = [start] + [int(each["content"]) for each in row["messages"] if each["role"] == "tool" and each["content"].isdigit()]
+        results = [message["content"] for message in row["messages"] if message["role"] == "tool"]
+        totals = [start, *map(int, filter(str.isdigit, results))]
         assert row["messages"][0]["content"] == f"Game {start} From {start}."
         assert row["scores"] == {"environment": totals[-1], "minus_total": -totals[-1]}
         assert row["reward"] == totals[-1] / 2

@@ -217,7 +217,7 @@ def test_a_closure_that_cannot_travel_is_refused():
 )
 def test_bad_settings_are_refused_by_name(values):
     with pytest.raises(QarlError, match="--reward"):
-        RewardSettings.parse(values)
+        Rewarder(RewardSettings.parse(values))
 
 
 def test_only_built_in_graders_need_an_answer():

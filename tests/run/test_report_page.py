@@ -328,7 +328,7 @@ def test_an_episode_is_shown_turn_by_turn_as_text(browser, show, tmp_path):
         {"role": "assistant", "content": "Found."},
     ]
     episode = {"prompt": "Find it.", "messages": messages, "prompt_messages": 1, "failure": HOSTILE}
-    show(write_run(tmp_path / "run", REWARDS, {1: [rollout(1, 0) | episode]}))
+    show(write_run(tmp_path / "run", REWARDS, [rollout(1, **episode)]))
     assert browser.texts(".turn span") == ["user", "call", "result", "assistant"]
     assert browser.texts(".turn .text") == [messages[0]["content"], 'look({"at": "<b>"})', HOSTILE, "Found."]
     assert browser.texts(".response .extras.bad") == [f"The episode failed. {HOSTILE}"]

@@ -2,8 +2,8 @@
 
 import math
 
-from qarl.sample.generate import in_order
 from qarl.learn.learner import Learner
+from qarl.sample.generate import in_order
 from qarl.sample.sampling import Sampling
 from qarl.training.advice import divergence
 
