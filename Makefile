@@ -31,6 +31,7 @@ test: setup
 test-slow: setup
 	$(PYTEST) -m slow --ignore tests/ranks --ignore tests/integration
 	$(INTERPRETED) -m "not real_model" tests/test_exactness.py tests/cuda/test_steps.py
+	$(INTERPRETED) -m slow tests/kernels
 
 # The kernel suite on NEON under qemu, and on AVX-512 (through SIMDe) and AVX2 under AddressSanitizer.
 # It needs x86-64 Linux and: apt install g++-aarch64-linux-gnu qemu-user libsimde-dev

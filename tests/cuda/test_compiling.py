@@ -13,11 +13,18 @@ if triton.knobs.runtime.interpret:
 
 import triton.language as tl  # noqa: E402
 
+from benchmarks.gpu_binaries import usage  # noqa: E402
 from benchmarks.gpu_dry_run import KERNELS, MODELS, QWEN3_30B_A3B, build, compiling  # noqa: E402
+from benchmarks.gpu_launches import recording  # noqa: E402
 from qarl.kernels.batch import TokenBatch  # noqa: E402
 from qarl.kernels.heads import AttentionHeads  # noqa: E402
+from qarl.model.packing import response_states  # noqa: E402
 from qarl.quant.formats import INT8, SCHEMES  # noqa: E402
-from qarl.records import Segment, pages_for  # noqa: E402
+from qarl.records import (  # noqa: E402
+    Segment,
+    Sequence,
+    pages_for,
+)
 from qarl.sample.sampling import Sampling, draw  # noqa: E402
 
 # The most shared memory that one block can have. sm_86 has as little as sm_89.
@@ -171,6 +178,36 @@ def test_awkward_sizes_compile(card):
             KERNELS.sample(rows, 1.0, meta(3, dtype=torch.float64))
     assert {"_gemm", "_rms_norm", "_swiglu", "_route", "_combine", "_draw"} <= {binary.name for binary in binaries}
     assert all(binary.metadata.shared <= SHARED_KIB[card] * 1024 for binary in binaries)
+
+
+@pytest.mark.parametrize(
+    ("config", "lora_rank", "kv_cache", "card"),
+    [
+        pytest.param(QWEN3_30B_A3B, 0, "int8", 90, id="moe-90"),
+        pytest.param(QWEN3_30B_A3B, 16, "bf16", 90, id="lora-90", marks=pytest.mark.slow),
+        pytest.param(MODELS["Qwen3-8B"], 0, "bf16", 90, id="dense-90", marks=pytest.mark.slow),
+        pytest.param(QWEN3_30B_A3B, 0, "int8", 80, id="moe-80", marks=pytest.mark.slow),
+        pytest.param(QWEN3_30B_A3B, 16, "bf16", 80, id="lora-80", marks=pytest.mark.slow),
+        pytest.param(MODELS["Qwen3-8B"], 0, "bf16", 80, id="dense-80", marks=pytest.mark.slow),
+        pytest.param(QWEN3_30B_A3B, 0, "int8", 89, id="moe-89", marks=pytest.mark.slow),
+    ],
+)
+def test_every_kernel_of_the_backward_fits_the_card_with_no_spills(config, lora_rank, kv_cache, card):
+    products = {"_query_gradient", "_key_value_gradient"}
+    rowwise = {"_rotate_again", "_rotate_back", "_rms_norm_gradient", "_swiglu_gradient", "_score_gradient"}
+    if config is QWEN3_30B_A3B:
+        products |= {"_grouped_matmul", "_add_grouped_product"}
+        rowwise |= {"_combine_gradient"}
+    with recording(card) as launches:
+        model, _ = build(config, "bf16", lora_rank, kv_cache)
+        hidden = response_states(model, [Sequence([0] * 5, [0] * 3)])
+        model.logprobs(hidden, meta(3, dtype=torch.int64), 1.0).sum().backward()
+    binaries = {launch.compile(card) for launch in launches if launch.name in products | rowwise}
+    assert {binary.name for binary in binaries} == products | rowwise
+    check(binaries, card)
+    for binary in binaries:
+        assert usage(binary).spilled_bytes == 0, binary.name
+        assert tensor_cores(binary) == ({"bf16.bf16"} if binary.name in products else set()), binary.name
 
 
 @triton.jit

@@ -16,7 +16,6 @@ if triton.knobs.runtime.interpret:
     pytest.skip("TRITON_INTERPRET is set, and the interpreter needs values", allow_module_level=True)
 
 from benchmarks.gpu_dry_run import MODELS, QWEN3_8B, build, skipping_launches  # noqa: E402
-from qarl.kernels import products  # noqa: E402
 from qarl.learn import optimizer  # noqa: E402
 from qarl.learn.optimizer_settings import OptimizerSettings  # noqa: E402
 from qarl.model.packing import response_states  # noqa: E402
@@ -70,10 +69,11 @@ def test_a_recorded_step_and_those_after_it_take_nothing_from_the_host(kv_cache,
     assert not devices.host
 
 
-@pytest.mark.parametrize(("name", "lora_rank"), [("Qwen3-8B", 0), ("Qwen3-8B", 8), ("Qwen3-30B-A3B", 0)])
+@pytest.mark.parametrize(
+    ("name", "lora_rank"), [("Qwen3-8B", 0), ("Qwen3-8B", 8), ("Qwen3-30B-A3B", 0), ("Qwen3-30B-A3B", 8)]
+)
 def test_an_update_mixes_no_devices(name, lora_rank, monkeypatch):
-    # The two places where an update reads from the device.
-    monkeypatch.setattr(products, "_expert_rows", lambda offsets: [(0, slice(0, 2))])
+    # The one place where an update reads from the device.
     monkeypatch.setattr(optimizer, "_total_norm", lambda grads: 2.0)
     rollouts = [Rollout([1, 2, 3], tokens, torch.empty(0), "", True) for tokens in ([4, 5, 6], [7, 8])]
     model, masters = build(MODELS[name], "w8a8", lora_rank)

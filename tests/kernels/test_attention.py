@@ -5,12 +5,12 @@ import random
 import psutil
 import pytest
 import torch
-from backends import same_bits, threads
+from backends import NAMES, same_bits, threads
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.heads import AttentionHeads
-from qarl.quant.formats import INT8
+from qarl.quant.formats import BF16, INT8
 from qarl.records import Segment, pages_for
 
 PAGES = 32
@@ -128,8 +128,13 @@ def test_where_the_shared_prompt_ends_changes_no_bit(kernels, heads):
 
 
 @shapes
-def test_the_gradient_matches_autograd_in_float64(kernels, heads):
-    assert_gradient_matches(kernels, Group(heads, 21, [0, 250, 1, 30, *[2] * 8]))
+@pytest.mark.parametrize(
+    ("prompt", "responses"),
+    [(9, [7]), pytest.param(21, [0, 250, 1, 30, *[2] * 8], marks=[pytest.mark.slow] if NAMES == ["triton"] else [])],
+    ids=["one", "many"],
+)
+def test_the_gradient_matches_autograd_in_float64(kernels, heads, prompt, responses):
+    assert_gradient_matches(kernels, Group(heads, prompt, responses))
 
 
 def test_the_forward_and_the_backward_see_the_int8_caches_rounded_keys_and_values(kernels):
@@ -157,10 +162,55 @@ def assert_gradient_matches(kernels, group, compared=None):
     grad = (torch.randn(result.shape) * compared.repeat(heads.num_heads)).bfloat16()
     result.backward(grad.double())
     batch = group.batch(group.whole(), device)
-    ours = kernels.gradients.attention(grad.to(device), qkv.to(device), group.rope.to(device), batch, heads).cpu()
+    inputs = [each.to(device) for each in (grad, qkv, result.detach().bfloat16(), group.rope)]
+    ours = kernels.gradients.attention(*inputs, batch, heads).cpu()
     for part, expected in zip(ours.split(heads.qkv_sizes, 1), leaf.grad.split(heads.qkv_sizes, 1), strict=True):
         counted = compared.repeat(part.shape[1] // heads.head_dim)
         assert ((part - expected) * counted).norm() < 0.015 * (expected * counted).norm()
+
+
+def gradient_of_batch(kernels, groups):
+    """Ours for the groups in one batch, and float64 autograd's for each alone."""
+    segments, grads, results, expected = [], [], [], []
+    for group in groups:
+        group.rope = groups[0].rope
+        group.place(0)
+        prompt = group.lengths[0]
+        for index, length in enumerate(group.lengths):
+            segments.append(Segment([0] * length, prompt if index else 0, prompt, list(range(32))))
+        leaf = torch.cat(group.qkv).double().requires_grad_()
+        result = group.in_float64(leaf)
+        grads.append(torch.randn(result.shape).bfloat16())
+        results.append(result.detach().bfloat16())
+        expected += torch.autograd.grad(result, leaf, grads[-1].double())
+    batch = TokenBatch.of(segments, kernels.device, tuple(tuple(group.lengths) for group in groups))
+    qkv = [part for group in groups for part in group.qkv]
+    inputs = [torch.cat(parts).to(kernels.device) for parts in (grads, qkv, results, [groups[0].rope])]
+    return kernels.gradients.attention(*inputs, batch, groups[0].heads), torch.cat(expected)
+
+
+@pytest.mark.parametrize(("on_hopper", "cache_format"), [(True, BF16), (False, INT8)], ids=["hopper", "ampere-int8"])
+def test_every_token_of_several_long_groups_has_autograds_gradient(kernels, monkeypatch, on_hopper, cache_format):
+    if kernels.name == "triton":  # Its blocks' sizes depend on the card.
+        monkeypatch.setattr("qarl.kernels.cuda.attention_gradient.cuda_capability_geq", lambda major: on_hopper)
+    heads = AttentionHeads(1, 1, 16, 0.25, cache_format)
+    groups = [Group(heads, 150, [129, 0, 5]), Group(heads, 1, [3]), Group(heads, 64, [128])]
+    ours, expected = gradient_of_batch(kernels, groups)
+    for part, exact in zip(ours.cpu().split(heads.qkv_sizes, 1), expected.split(heads.qkv_sizes, 1), strict=True):
+        sizes = exact.norm(dim=1)
+        assert ((part - exact).norm(dim=1) < 0.03 * sizes + 0.01 * sizes.median()).all()
+
+
+def test_large_scores_on_the_int8_cache_give_the_forwards_probabilities(kernels):
+    """Qwen2.5's keys have a large bias. Rounding `code * scale` to bf16 would move its scores by whole units."""
+    heads = AttentionHeads(1, 1, 16, 0.25, INT8)
+    group = Group(heads, 9, [20])
+    group.rope[:, :8], group.rope[:, 8:] = 1, 0
+    for qkv in group.qkv:
+        qkv[:, 0], qkv[:, 16] = 16, 200
+        qkv[:, 17] = 210 + 8 * torch.rand(len(qkv))
+    ours, expected = gradient_of_batch(kernels, [group])
+    assert (ours.cpu() - expected)[:, 32:].norm() < 0.01 * expected[:, 32:].norm()
 
 
 def test_the_gradient_does_not_hold_the_prompt_once_for_each_response():
@@ -168,8 +218,9 @@ def test_the_gradient_does_not_hold_the_prompt_once_for_each_response():
     segments = [Segment([0] * prompt, 0, prompt, [0] * 17)] + [Segment([0], prompt, prompt, [0] * 17)] * responses
     batch = TokenBatch.of(segments, torch.device("cpu"), ((prompt, *[1] * responses),))
     qkv = torch.randn(prompt + responses, sum(heads.qkv_sizes)).bfloat16()
+    grad = qkv[:, :512].contiguous()
     gradients, before = CpuKernels().gradients, psutil.Process().memory_info().vms
     with threads(1):
-        gradients.attention(qkv[:, :512].contiguous(), qkv, torch.ones(prompt + 1, 128), batch, heads)
+        gradients.attention(grad, qkv, grad, torch.ones(prompt + 1, 128), batch, heads)
     one_prompt = prompt * 2 * heads.qkv_sizes[1] * 4
     assert psutil.Process().memory_info().vms - before < responses * one_prompt / 3

@@ -62,13 +62,26 @@ class Ops:
         def add_gradient(grad: Tensor) -> None:
             buffer = self._buffer(f"{name}.weight")
             if isinstance(buffer, Tensor):
-                buffer.index_add_(0, tokens, grad)
+                self.kernels.gradients.add_rows(buffer, tokens, grad)
 
         rows = table[tokens].float()
         if self._buffers is not None and torch.is_grad_enabled():
             rows = self._buffers.enter(name, rows.requires_grad_())
             rows.register_hook(add_gradient)
         return rows
+
+    def select_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]`, where a row may be taken several times."""
+
+        def forward(x: Tensor) -> Tensor:
+            return x.index_select(0, rows)
+
+        def backward(grad: Tensor, x: Tensor) -> tuple[Tensor]:
+            grad_x = torch.zeros_like(x)
+            self.kernels.gradients.add_rows(grad_x, rows, grad)
+            return (grad_x,)
+
+        return _apply(forward, backward, x)
 
     def linear(
         self,
@@ -106,10 +119,10 @@ class Ops:
         def forward(qkv: Tensor) -> Tensor:
             return self.kernels.attention(qkv, rope, batch, cache, heads)
 
-        def backward(grad: Tensor, qkv: Tensor) -> tuple[Tensor]:
-            return (self.kernels.gradients.attention(grad, qkv, rope, batch, heads),)
+        def backward(grad: Tensor, qkv: Tensor, attended: Tensor) -> tuple[Tensor]:
+            return (self.kernels.gradients.attention(grad, qkv, attended, rope, batch, heads),)
 
-        return _apply(forward, backward, qkv)
+        return _apply(forward, backward, qkv, with_result=True)
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         def backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor]:
@@ -137,7 +150,7 @@ class Ops:
             return x.index_select(0, order // top_k)
 
         def backward(grad: Tensor, x: Tensor) -> tuple[Tensor]:
-            return (grad[places].sum(1, dtype=torch.float32),)
+            return (self.kernels.gradients.dispatch(grad, places),)
 
         return _apply_cheap(forward, backward, x)
 
@@ -208,10 +221,15 @@ class Ops:
             buffer.add_(grad)
 
 
-def _apply(forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Tensor | None) -> Tensor:
-    """Run `forward(*inputs)`. `backward(grad, *inputs)` must give the gradient of each input."""
+def _apply(
+    forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Tensor | None, with_result: bool = False
+) -> Tensor:
+    """Run `forward(*inputs)`. `backward(grad, *inputs)` must give the gradient of each input.
+
+    `with_result` adds the forward's result to the backward's arguments.
+    """
     if torch.is_grad_enabled():
-        return _Function.apply(forward, backward, *inputs)
+        return _Function.apply(forward, backward, with_result, *inputs)
     return forward(*inputs)
 
 
@@ -229,7 +247,11 @@ class _Function(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Tensor | None
+        ctx: Any,
+        forward: Callable[..., Tensor],
+        backward: Callable[..., Any],
+        with_result: bool,
+        *inputs: Tensor | None,
     ) -> Tensor:
         ctx.gradients = backward
         ctx.inputs = None
@@ -239,14 +261,17 @@ class _Function(torch.autograd.Function):
             if x is not None and hasattr(x.grad_fn, "compute_again"):
                 ctx.cheap_nodes[index] = x.grad_fn
                 kept[index] = None
+        result = forward(*inputs)
+        if with_result:
+            kept.append(result)
         ctx.save_for_backward(*kept)
-        return forward(*inputs)
+        return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         inputs = _inputs_of(ctx)
         ctx.inputs = None
-        return None, None, *ctx.gradients(grad.contiguous(), *inputs)
+        return None, None, None, *ctx.gradients(grad.contiguous(), *inputs)
 
 
 def _inputs_of(node: Any) -> list[Tensor]:

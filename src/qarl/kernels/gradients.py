@@ -27,6 +27,10 @@ class Gradients:
         """A gradient in the type that the backend's `GemmBackward` takes."""
         return grad.to(self.dtype)
 
+    def add_rows(self, total: Tensor, rows: Tensor, grad: Tensor) -> None:
+        """The backward of `table[rows]`: add each row of `grad` to its row of `total`."""
+        total.index_add_(0, rows, grad)
+
     def rms_norm(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
         def forward(x: Tensor, weight: Tensor) -> Tensor:
             return F.rms_norm(x, weight.shape, weight, eps)
@@ -49,6 +53,10 @@ class Gradients:
 
         return _differentiate(forward, grad, logits)[0]
 
+    def dispatch(self, grad: Tensor, places: Tensor) -> Tensor:
+        """Add up the gradients of each token's copies."""
+        return grad[places].sum(1, dtype=torch.float32)
+
     def combine(self, grad: Tensor, outputs: Tensor, places: Tensor, weights: Tensor) -> tuple[Tensor, Tensor]:
         grad_outputs = torch.empty_like(outputs)
         grad_weights = torch.empty_like(weights)
@@ -63,7 +71,10 @@ class Gradients:
         probabilities = torch.softmax(logits.div_(temperature), 1, out=logits)
         return probabilities.mul_(-scaled_grad).scatter_add_(1, tokens[:, None], scaled_grad)
 
-    def attention(self, grad: Tensor, qkv: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads) -> Tensor:
+    def attention(
+        self, grad: Tensor, qkv: Tensor, attended: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads
+    ) -> Tensor:
+        """`attended` is the forward's result, which saves some backends a pass."""
         num_heads = heads.num_heads
         positions = batch.layout[:, 0]
         angles = rope[positions][:, None]

@@ -9,6 +9,8 @@ from qarl.kernels.protocol import GemmBackward, Kernels, PackedWeight, Scores, W
 LOGITS_PER_CHUNK = 1 << 24
 # How many are kept for the backward. The rest are computed again there.
 LOGITS_KEPT = 1 << 26
+# How many rows' logits a GPU computes at once.
+TALL_CHUNK_ROWS = 2048
 
 
 class DenseHeadBackward:
@@ -45,3 +47,16 @@ class DenseHeadBackward:
         if chunk in self._kept_logits:
             return self._kept_logits.pop(chunk)
         return self.kernels.gemm(hidden, self.weight, dtype=torch.float32)
+
+
+class TallHeadBackward(DenseHeadBackward):
+    """For a GPU. Each chunk moves the whole weight and its gradient through memory, so it needs many rows to pay."""
+
+    def __init__(self, kernels: Kernels, weight: PackedWeight, temperature: float) -> None:
+        super().__init__(kernels, weight, temperature)
+        self.rows_per_chunk = TALL_CHUNK_ROWS
+
+    def keep(self, chunk: int, logits: Tensor, scores: Scores) -> None:
+        # Only a batch of less than one chunk keeps its logits, so there are never more than two chunks in memory.
+        if chunk == 0 and len(logits) < self.rows_per_chunk:
+            self._kept_logits[chunk] = logits

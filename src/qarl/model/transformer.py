@@ -45,7 +45,7 @@ class Transformer:
                 x = checkpoint(forward, x, use_reentrant=False, preserve_rng_state=False)
             else:
                 x = layer.forward(x, batch, cache)
-        x = ops.enter(FINAL_NORM, x.index_select(0, rows))
+        x = ops.enter(FINAL_NORM, ops.select_rows(x, rows))
         return ops.rms_norm(x, self.norm)
 
     def logits(self, hidden: Tensor) -> Tensor:

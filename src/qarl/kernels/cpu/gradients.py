@@ -43,7 +43,9 @@ class CpuGradients(Gradients):
         self._native.swiglu_gradient(address(grad, bfloat16), address(gate_up, bfloat16), *grad.shape, out.data_ptr())
         return out
 
-    def attention(self, grad: Tensor, qkv: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads) -> Tensor:
+    def attention(
+        self, grad: Tensor, qkv: Tensor, attended: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads
+    ) -> Tensor:
         # For each segment: its first token and its length, then those of the prompt that it follows, if any.
         spans = []
         end = 0

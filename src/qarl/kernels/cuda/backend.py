@@ -5,11 +5,13 @@ from torch import Tensor
 
 from qarl.kernels.cache import new_plain_cache
 from qarl.kernels.cuda import attention, gemm, logits, rowwise
+from qarl.kernels.cuda.gradients import TritonGradients
 from qarl.kernels.cuda.graphs import GraphRecorder
+from qarl.kernels.cuda.products import GroupedBackward
 from qarl.kernels.cuda.quantize import dequantize, quantize
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
-from qarl.kernels.lm_head import DenseHeadBackward
+from qarl.kernels.lm_head import DenseHeadBackward, TallHeadBackward
 from qarl.kernels.products import DequantizedBackward
 from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Recorder
 from qarl.kernels.settings import BackwardName
@@ -27,7 +29,7 @@ class TritonKernels:
         self.instruction_set = "interpreter"
         if self._on_gpu:
             self.instruction_set = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
-        self.gradients = Gradients(torch.bfloat16)
+        self.gradients = TritonGradients(torch.bfloat16) if backward == "auto" else Gradients(torch.bfloat16)
 
     def free_memory(self) -> int | None:
         if not self._on_gpu:
@@ -53,9 +55,13 @@ class TritonKernels:
         return int(changed.count_nonzero())
 
     def gemm_backward(self, weight: PackedWeight) -> GemmBackward:
+        if self.backward == "auto":
+            return GroupedBackward(self, weight)
         return DequantizedBackward(self, weight)
 
     def head_backward(self, weight: PackedWeight, temperature: float) -> HeadBackward:
+        if self.backward == "auto":
+            return TallHeadBackward(self, weight, temperature)
         return DenseHeadBackward(self, weight, temperature)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
