@@ -6,24 +6,22 @@
 
 namespace qarl {
 
-struct FloatDot {
+struct Bf16Dot {
   using Sum = F32;
   using Total = F32;
   static constexpr bool kInteger = false;
-  static constexpr int kRows = kFloatRows, kSteps = 1;
-  static QARL_INLINE U32 operand(U32 word, int) { return word; }
+  static constexpr int kRows = kFloatRows, kSteps = 2 / kDepth;
+  // How many words are summed before the sum is added to the total. 0 is a whole group.
+  static constexpr int kChunk = 0;
+  static QARL_INLINE U32 operand(U32 word, int step) { return bf16_operand(word, step); }
   static QARL_INLINE Sum step(Sum sum, U32 x, U32 w) { return dot_floats(sum, x, w); }
   static QARL_INLINE Total add(Total total, Sum sum, F32 scale) { return fma(sum, scale, total); }
 };
 
-// Decoding needs registers, so these take fewer rows. Given more, a panel is decoded once and FloatDot runs on it.
+// Decoding needs registers, so these take fewer rows. For more, a panel is decoded once, to bf16.
 template <int Codes>
-struct DecodingDot : FloatDot {
-  static constexpr int kSteps = Codes / kDepth, kRows = kSteps == 1 ? kFloatRows : 4;
-};
-
-struct Bf16Dot : DecodingDot<2> {
-  static QARL_INLINE U32 operand(U32 word, int step) { return bf16_operand(word, step); }
+struct DecodingDot : Bf16Dot {
+  static constexpr int kRows = 4, kSteps = Codes / kDepth;
 };
 
 struct Int4Dot : DecodingDot<8> {
@@ -37,15 +35,14 @@ struct Fp8Dot : DecodingDot<4> {
   }
 };
 
-// Narrow sums are widened after this many words. That many products of nibbles always fit in 16 bits.
-constexpr int64_t kNarrowWords = 8;
-
 // Integer sums start from a word that cancels the offset with which the weights are stored.
 struct NibbleDot {
   using Sum = ByteSum;
   using Total = F32;
   static constexpr bool kInteger = true;
   static constexpr int kRows = kNarrowSums ? 5 : kIntegerRows, kSteps = 2, kOffset = 8;
+  // This many words of nibbles always fit in a narrow sum.
+  static constexpr int kChunk = kNarrowSums ? 8 : 0;
   static QARL_INLINE U32 operand(U32 word, int step) { return (word >> (4 * step)) & 0x0F0F0F0F; }
   static QARL_INLINE Sum step(Sum sum, U32 x, U32 w) { return dot_bytes(sum, x, w); }
   static QARL_INLINE Total add(Total total, Sum sum, F32 scale) { return fma(to_float(byte_total(sum)), scale, total); }
@@ -55,8 +52,19 @@ struct NibbleDot {
 struct ByteDot : NibbleDot {
   using Total = I32;
   static constexpr int kRows = kIntegerRows, kSteps = 1, kOffset = kByteOffset;
+  // Longer chunks take fewer instructions, but leave more outliers in calibrated activations. See outliers.h.
+  static constexpr int kChunk = kNarrowSums ? 4 : 0;
   static QARL_INLINE U32 operand(U32 word, int) { return word; }
   static QARL_INLINE Total add(Total total, Sum sum, F32) { return total + byte_total(sum); }
 };
+
+// Calls f(words) for each chunk of a group. The size of a whole chunk is a constant, which makes f's loop faster.
+template <class Dot, class F>
+QARL_INLINE void for_chunks(int64_t words, F f) {
+  if constexpr (Dot::kChunk > 0) {
+    for (; words >= Dot::kChunk; words -= Dot::kChunk) f(Dot::kChunk);
+  }
+  if (words) f(words);
+}
 
 }  // namespace qarl

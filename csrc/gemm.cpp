@@ -5,6 +5,8 @@
 namespace qarl {
 namespace {
 
+constexpr int kCacheLine = 64;
+
 struct Tile {
   int64_t row, column;
   const uint32_t* weights;
@@ -15,36 +17,43 @@ struct Tile {
   int64_t ahead_step;
 };
 
-void finish(const Gemm& g, const Tile& t, int rows, const F32 (*totals)[kTileVectors]) {
+// Scales one row of a tile, adds the bias and the residual, and stores the first `columns`.
+QARL_INLINE void store_row(const Gemm& g, int64_t row, int64_t column, int64_t columns, const F32* totals) {
+  F32 scale = (F32)splat(g.rows[row * g.stride + g.scale_at]);
+  for_vectors(columns, [&](int64_t i, int n) QARL_LAMBDA {
+    int64_t at = row * g.n + column + i;
+    F32 y = totals[i / kLanes] * scale;
+    if (g.bias) y += load(g.bias + column + i, n);
+    if (g.residual) y = load(g.residual + at, n) + y * g.multiplier;
+    g.is_fp32 ? store((float*)g.out + at, y, n) : store((bf16*)g.out + at, y, n);
+  });
+}
+
+// `g` and `t` are restricted so that their fields are not read again after each store.
+template <class Total>
+void finish(const Gemm& __restrict g, const Tile& __restrict t, int rows, const Total (*totals)[kTileVectors]) {
   for (int r = 0; r < rows; r++) {
-    F32 scale = (F32)splat(g.rows[(t.row + r) * g.stride + g.scale_at]);
-    for_vectors(std::min<int64_t>(kPanel, g.n - t.column), [&](int64_t i, int n) QARL_LAMBDA {
-      int64_t at = (t.row + r) * g.n + t.column + i;
-      F32 y = totals[r][i / kLanes] * scale;
-      if (g.bias) y += load(g.bias + t.column + i, n);
-      if (g.residual) y = load(g.residual + at, n) + y * g.multiplier;
-      g.is_fp32 ? store((float*)g.out + at, y, n) : store((bf16*)g.out + at, y, n);
-    });
+    Total sums[kTileVectors];
+    F32 values[kTileVectors];
+    for (int v = 0; v < kTileVectors; v++) sums[v] = totals[r][v];
+    if constexpr (std::is_same_v<Total, I32>) {
+      if (kNarrowSums) add_outliers(g.outliers[t.row + r], t.weights, sums);
+      for (int v = 0; v < kTileVectors; v++) values[v] = to_float(sums[v]) * load(t.scales + v * kLanes);
+    } else {
+      for (int v = 0; v < kTileVectors; v++) values[v] = sums[v];
+    }
+    if (t.column + kPanel <= g.n) store_row(g, t.row + r, t.column, kPanel, values);
+    else store_row(g, t.row + r, t.column, g.n - t.column, values);
   }
 }
 
-void finish(const Gemm& g, const Tile& t, int rows, I32 (*totals)[kTileVectors]) {
-  F32 scaled[kIntegerRows][kTileVectors];
+// A tile's rows lie far apart in the output, so the hardware does not foresee these stores.
+QARL_INLINE void prefetch_output(const Gemm& g, const Tile& t, int rows) {
+  const int64_t size = g.is_fp32 ? 4 : 2;
   for (int r = 0; r < rows; r++) {
-    const Outlier* outlier = g.outliers + (t.row + r) * g.words;
-    for (uint32_t left = kNarrowSums ? g.rows[(t.row + r) * g.stride + g.scale_at + 1] : 0; left; left--, outlier++) {
-      // One product in each half of a lane cannot overflow.
-      U32 even = splat(outlier->word & 0x00FF00FF), odd = splat(outlier->word & 0xFF00FF00);
-      U32 offset = splat(0x01010101u * kByteOffset);
-      I32 start = byte_total(dot_bytes(ByteSum{}, even, offset)) + byte_total(dot_bytes(ByteSum{}, odd, offset));
-      for (int v = 0; v < kTileVectors; v++) {
-        U32 w = read<U32>(t.weights + outlier->index * kPanel + v * kLanes);
-        totals[r][v] += byte_total(dot_bytes(ByteSum{}, even, w)) + byte_total(dot_bytes(ByteSum{}, odd, w)) - start;
-      }
-    }
-    for (int v = 0; v < kTileVectors; v++) scaled[r][v] = to_float(totals[r][v]) * load(t.scales + v * kLanes);
+    const char* out = (const char*)g.out + ((t.row + r) * g.n + t.column) * size;
+    for (int64_t byte = 0; byte < kPanel * size; byte += kCacheLine) __builtin_prefetch(out + byte, 0, 2);
   }
-  finish(g, t, rows, scaled);
 }
 
 template <class Dot, int Rows>
@@ -52,18 +61,19 @@ __attribute__((noinline)) void multiply_tile(const Gemm& g, const Tile& t) {
   const int64_t stride = g.stride, ahead_step = t.ahead_step;
   const uint32_t *x = g.rows + t.row * stride, *starts = x + g.starts_at, *w = t.weights;
   const char* ahead = t.ahead;
+  prefetch_output(g, t, Rows);
   typename Dot::Total totals[Rows][kTileVectors] = {};
   for (int64_t group = 0; group < g.groups; group++) {
-    for (const uint32_t* group_end = w + t.group_words * kPanel; w < group_end; starts++) {
+    for_chunks<Dot>(t.group_words, [&](int64_t words) QARL_LAMBDA {
       typename Dot::Sum sums[Rows][kTileVectors];
       QARL_UNROLL
       for (int r = 0; r < Rows; r++) {
         QARL_UNROLL
         for (int v = 0; v < kTileVectors; v++) sums[r][v] = (typename Dot::Sum)splat(Dot::kInteger ? starts[r * stride] : 0);
       }
-      const uint32_t* end = Dot::kInteger && kNarrowSums ? std::min(w + kNarrowWords * kPanel, group_end) : group_end;
+      starts++;
       _Pragma("GCC unroll 1")
-      do {
+      for (int64_t word = 0; word < words; word++, w += kPanel, ahead += ahead_step) {
         __builtin_prefetch(ahead, 0, 2);
         QARL_UNROLL
         for (int step = 0; step < Dot::kSteps; step++, x++) {
@@ -77,15 +87,14 @@ __attribute__((noinline)) void multiply_tile(const Gemm& g, const Tile& t) {
             for (int v = 0; v < kTileVectors; v++) sums[r][v] = Dot::step(sums[r][v], activation, operands[v]);
           }
         }
-        w += kPanel, ahead += ahead_step;
-      } while (w < end);
+      }
       QARL_UNROLL
       for (int v = 0; v < kTileVectors; v++) {
         F32 scale = t.scales ? load(t.scales + group * kPanel + v * kLanes) : splat(1.f);
         QARL_UNROLL
         for (int r = 0; r < Rows; r++) totals[r][v] = Dot::add(totals[r][v], sums[r][v], scale);
       }
-    }
+    });
   }
   finish(g, t, Rows, totals);
 }
@@ -101,24 +110,35 @@ void multiply_rows(const Gemm& g, Tile t, int64_t count) {
   }
 }
 
+// Writes a panel's codes as words of bf16, which holds each of them exactly.
+template <class Dot>
+void decode_panel(const uint32_t* weights, int64_t words, uint32_t* decoded) {
+  for (int64_t word = 0; word < words; word++, weights += kPanel) {
+    QARL_UNROLL
+    for (int step = 0; step < Dot::kSteps; step += Bf16Dot::kSteps, decoded += kPanel) {
+      QARL_UNROLL
+      for (int c = 0; c < kPanel; c += kLanes) {
+        U32 codes = read<U32>(weights + c), operand = Dot::operand(codes, step);
+        write(decoded + c, kDepth == 2 ? operand : operand >> 16 | Dot::operand(codes, step + 1));
+      }
+    }
+  }
+}
+
 template <class Dot>
 void multiply_panel(const Gemm& g, int64_t row, int64_t count, int64_t panel, int64_t column) {
   const uint32_t* weights = g.packed + panel * g.words * kPanel;
   const bf16* scales = g.scales ? g.scales + panel * g.groups * kPanel : nullptr;
   Tile t{row, column, weights, g.group_words, scales, (const char*)(weights + g.words * kPanel), 0};
-  if constexpr (!Dot::kInteger && Dot::kSteps > 1) {
+  if constexpr (!Dot::kInteger && Dot::kSteps > Bf16Dot::kSteps) {
     if (count > 2 * Dot::kRows) {
+      constexpr int kGrowth = Dot::kSteps / Bf16Dot::kSteps;
       thread_local Scratch scratch;
-      uint32_t* decoded = scratch.get<uint32_t>(g.words * Dot::kSteps * kPanel);
-      t.weights = decoded, t.group_words *= Dot::kSteps;
-      for (const uint32_t* end = weights + g.words * kPanel; weights < end; weights += kPanel) {
-        QARL_UNROLL
-        for (int step = 0; step < Dot::kSteps; step++, decoded += kPanel) {
-          QARL_UNROLL
-          for (int c = 0; c < kPanel; c += kLanes) write(decoded + c, Dot::operand(read<U32>(weights + c), step));
-        }
-      }
-      return multiply_rows<FloatDot>(g, t, count);
+      uint32_t* decoded = scratch.get<uint32_t>(g.words * kGrowth * kPanel);
+      decode_panel<Dot>(weights, g.words, decoded);
+      t.weights = decoded;
+      t.group_words *= kGrowth;
+      return multiply_rows<Bf16Dot>(g, t, count);
     }
   }
   multiply_rows<Dot>(g, t, count);
@@ -129,13 +149,15 @@ void multiply(Gemm g) {
   g.words = ceil_div(g.k * bits_of(g.format), 32);
   g.groups = g.k / g.group;
   g.group_words = g.words / g.groups;
-  g.chunk_words = Dot::kInteger && kNarrowSums ? kNarrowWords : g.group_words;
   g.starts_at = g.words * Dot::kSteps;
-  g.scale_at = g.starts_at + g.groups * ceil_div(g.group_words, g.chunk_words);
-  g.stride = round_up(g.scale_at + 2, 16);
-  thread_local Scratch row_scratch, outlier_scratch;
+  g.scale_at = g.starts_at + g.groups * (Dot::kChunk ? ceil_div(g.group_words, Dot::kChunk) : 1);
+  g.stride = round_up(g.scale_at + 1, 16);
+  thread_local Scratch row_scratch, outlier_scratch, room_scratch;
   g.rows = row_scratch.get<uint32_t>(g.m * g.stride);
-  g.outliers = outlier_scratch.get<Outlier>(kNarrowSums && g.format == kInt8 ? g.m * g.words : 0);
+  if (kNarrowSums && g.format == kInt8) {
+    g.outliers = outlier_scratch.get<Outliers>(g.m);
+    g.outlier_room = room_scratch.get<Outlier>(2 * g.m * g.words);
+  }
   parallel_for(g.m, g.k / 2, [&](int64_t r) { prepare_row<Dot>(g, r); });
 
   // A block of rows stays in the second-level cache while the panels stream past it.

@@ -2,14 +2,10 @@
 #pragma once
 
 #include "dots.h"
+#include "outliers.h"
 #include "threads.h"
 
 namespace qarl {
-
-// A word of activation codes that is too large for a narrow sum, and is multiplied apart.
-struct Outlier {
-  uint32_t index, word;
-};
 
 struct Gemm {
   const bf16* x;
@@ -26,10 +22,12 @@ struct Gemm {
   bool is_fp32;
 
   // Each group along K is summed in chunks. Each row of x becomes `stride` words:
-  // its operands, the start of each chunk's sum, its own scale, and the number of its outliers.
-  int64_t words = 0, groups = 0, group_words = 0, chunk_words = 0, starts_at = 0, scale_at = 0, stride = 0;
+  // its operands, the start of each chunk's sum, and its own scale.
+  int64_t words = 0, groups = 0, group_words = 0, starts_at = 0, scale_at = 0, stride = 0;
   uint32_t* rows = nullptr;
-  Outlier* outliers = nullptr;  // [row][word]
+  // Only for int8 in narrow sums.
+  Outliers* outliers = nullptr;
+  Outlier* outlier_room = nullptr;
 };
 
 // Puts each eight values in the order in which a word of nibbles yields them.
@@ -42,41 +40,28 @@ void deal_eights(T* values, int64_t size) {
   }
 }
 
-QARL_INLINE I32 byte_of(U32 words, int index) { return (I32)(words << (24 - 8 * index)) >> 24; }
-
+// Writes what each chunk's sum starts from: minus the weights' offset, times the sum of the chunk's codes.
 template <class Dot>
-QARL_INLINE uint32_t start_of(const uint32_t* words, int64_t count) {
-  if (!Dot::kOffset) return 0;
-  I32 sum{};
-  for_vectors(count, [&](int64_t i, int n) QARL_LAMBDA {
-    U32 x = read<U32>(words + i, n);
-    sum += byte_of(x, 0) + byte_of(x, 1) + (byte_of(x, 2) + byte_of(x, 3)) * (kNarrowSums ? 1 << 16 : 1);
+void write_starts(const Gemm& g, uint32_t* row) {
+  // Narrow sums have the two halves of each word apart.
+  constexpr int kUpperHalf = kNarrowSums ? 1 << 16 : 1;
+  thread_local Scratch scratch;
+  int32_t* word_sums = scratch.get<int32_t>(g.starts_at + kLanes);
+  for_vectors(g.starts_at, [&](int64_t i, int n) QARL_LAMBDA {
+    U32 x = read<U32>(row + i, n);
+    write(word_sums + i, byte_of(x, 0) + byte_of(x, 1) + (byte_of(x, 2) + byte_of(x, 3)) * kUpperHalf);
   });
-  uint32_t total = lane_sum(sum), low = int16_t(total), high = (total - low) >> 16;
-  return kNarrowSums ? uint16_t(low * -Dot::kOffset) | high * -Dot::kOffset << 16 : total * -Dot::kOffset;
-}
 
-// Whatever the weights, a narrow sum is exact while the sizes of its activation codes add up to at most 258
-// (258 * 127 < 2^15), and no pair of them adds up to more than 128 (128 * 255 < 2^15). A token's scale is set by its
-// largest value, so most of its codes are small. The few words that break a limit are moved out of the row.
-inline uint32_t move_outliers(uint32_t* words, int64_t count, Outlier* outliers) {
-  auto size_of = [](I32 x) QARL_LAMBDA { return max(x, -x); };
-  uint32_t moved = 0;
-  for_vectors(count, [&](int64_t at, int n) QARL_LAMBDA {
-    U32 x = read<U32>(words + at, n);
-    I32 a = byte_of(x, 0), b = byte_of(x, 1), c = byte_of(x, 2), d = byte_of(x, 3);
-    I32 unsafe = max(size_of(a + b), size_of(c + d)) > 128;
-    I32 low = unsafe ? 999 : size_of(a) + size_of(b), high = size_of(c) + size_of(d);
-    for (int32_t both = lane_sum(low + (high << 16)); (both & 0xFFFF) > 258 || both >> 16 > 258;) {
-      int lane = lane_max(((both & 0xFFFF) > 258 ? low : high) * kLanes + lane_numbers()) % kLanes;
-      outliers[moved++] = {uint32_t(at + lane), words[at + lane]};
-      both -= low[lane] + (high[lane] << 16);
-      words[at + lane] = low[lane] = high[lane] = 0;
-    }
-  });
-  return moved;
+  uint32_t* start = row + g.starts_at;
+  for (int64_t group = 0; group < g.groups; group++) {
+    for_chunks<Dot>(g.group_words, [&](int64_t words) QARL_LAMBDA {
+      uint32_t total = 0;
+      for (int64_t i = 0; i < words * Dot::kSteps; i++) total += *word_sums++;
+      uint32_t low = int16_t(total), high = (total - low) >> 16;
+      *start++ = kNarrowSums ? uint16_t(low * -Dot::kOffset) | high * -Dot::kOffset << 16 : total * -Dot::kOffset;
+    });
+  }
 }
-static_assert(!kNarrowSums || kNarrowWords == kLanes, "move_outliers takes a vector for a chunk");
 
 template <class Dot>
 void prepare_row(const Gemm& g, int64_t r) {
@@ -94,11 +79,8 @@ void prepare_row(const Gemm& g, int64_t r) {
 
   if constexpr (Dot::kInteger) {
     if (g.format == kInt4) deal_eights<2>(codes, g.k);
-    else if (kNarrowSums) row[g.scale_at + 1] = move_outliers(row, g.words, g.outliers + r * g.words);
-    uint32_t* start = row + g.starts_at;
-    for (int64_t group = 0; group < g.words; group += g.group_words)
-      for (int64_t at = 0; at < g.group_words; at += g.chunk_words)
-        *start++ = start_of<Dot>(row + (group + at) * Dot::kSteps, std::min(g.chunk_words, g.group_words - at) * Dot::kSteps);
+    else if (kNarrowSums) g.outliers[r] = move_outliers(row, g.words, g.outlier_room + 2 * r * g.words);
+    write_starts<Dot>(g, row);
   } else {
     using Operand = std::conditional_t<kDepth == 1, float, bf16>;
     if (g.activations != kBf16) decode_row(codes, g.k, g.activations, values);
