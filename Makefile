@@ -8,7 +8,7 @@ VERL ?= verl==0.9.1
 VERL_VENV ?= $(VENV)-verl
 VLLM_VENV ?= $(VENV)-vllm
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
-KERNEL_SUITE := $(addprefix tests/,kernels/test_gemm.py kernels/test_attention.py kernels/test_rowwise.py test_exactness.py)
+KERNEL_SUITE := $(addprefix tests/,kernels/test_gemm.py kernels/test_instruction_sets.py kernels/test_attention.py kernels/test_rowwise.py test_exactness.py)
 # Test files run side by side, so their idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 # The tests again, on the GPU kernels under Triton's interpreter. Triton exists only on Linux.
@@ -33,10 +33,10 @@ test-slow: setup
 	$(INTERPRETED) -m "not real_model" tests/test_exactness.py tests/cuda/test_steps.py
 	$(INTERPRETED) -m slow tests/kernels
 
-# The kernel suite on NEON under qemu, and on AVX-512 (through SIMDe) and AVX2 under AddressSanitizer.
+# The kernel suite on NEON under qemu, and on the x86 sets (all but AVX2 through SIMDe) under AddressSanitizer.
 # It needs x86-64 Linux and: apt install g++-aarch64-linux-gnu qemu-user libsimde-dev
 test-emulated: setup
-	QARL_EMULATE="neon avx512 avx2" $(BIN)/pytest -q $(KERNEL_SUITE) -k "neon or avx"
+	QARL_EMULATE="neon avx512 avx512vnni avxvnni avx2" $(BIN)/pytest -q $(KERNEL_SUITE) -k "neon or avx"
 
 test-gpu: setup
 	QARL_KERNELS=triton $(BIN)/pytest -q $(KERNEL_SUITE) tests/cuda

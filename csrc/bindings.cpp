@@ -9,7 +9,9 @@
 #if defined(__GLIBC__)
 #include <malloc.h>
 #endif
-#if defined(__aarch64__) && defined(__linux__)
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 #endif
 
@@ -25,21 +27,26 @@ void bind(nb::module_& module, const char* name, Result (*kernel)(Args...)) {
   module.def(name, [kernel](Passed<Args>... args) { return kernel((Args)args...); }, nb::call_guard<nb::gil_scoped_release>());
 }
 
-// The builds that this CPU can run, fastest first. Ask the portable module: the others may not load.
-nb::list instruction_sets() {
-  nb::list names;
+// Those of this CPU's features that some instruction set needs. Ask the portable module: the others may not load.
+nb::dict cpu_features() {
+  nb::dict has;
 #if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl") &&
-      __builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16"))
-    names.append("avx512");
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) names.append("avx2");
+  has["avx2"] = bool(__builtin_cpu_supports("avx2"));
+  has["fma"] = bool(__builtin_cpu_supports("fma"));
+  has["avx512bw"] = bool(__builtin_cpu_supports("avx512bw"));
+  has["avx512dq"] = bool(__builtin_cpu_supports("avx512dq"));
+  has["avx512vl"] = bool(__builtin_cpu_supports("avx512vl"));
+  has["avx512vnni"] = bool(__builtin_cpu_supports("avx512vnni"));
+  has["avx512bf16"] = bool(__builtin_cpu_supports("avx512bf16"));
+  // Clang's __builtin_cpu_supports learned this one only lately.
+  unsigned eax, ebx, ecx, edx;
+  has["avxvnni"] = __get_cpuid_count(7, 1, &eax, &ebx, &ecx, &edx) && (eax & bit_AVXVNNI);
 #elif defined(__aarch64__) && defined(__linux__)
-  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) names.append("neon");
+  has["dotprod"] = bool(getauxval(AT_HWCAP) & HWCAP_ASIMDDP);
 #elif defined(__aarch64__) && defined(__APPLE__)
-  names.append("neon");
+  has["dotprod"] = true;
 #endif
-  names.append("portable");
-  return names;
+  return has;
 }
 
 // By default glibc returns each large tensor to the system, and the next one faults its pages in again.
@@ -56,7 +63,7 @@ void keep_freed_memory() {
 
 QARL_DEFINE_MODULE(QARL_MODULE) {
   using namespace qarl;
-  module.def("instruction_sets", instruction_sets);
+  module.def("cpu_features", cpu_features);
   module.def("keep_freed_memory", keep_freed_memory);
   module.def("use_threads", [](uintptr_t address) { torch_parallel_for = (decltype(torch_parallel_for))address; });
   for_each_kernel([&](const char* name, auto kernel) { bind(module, name, kernel); });

@@ -40,9 +40,8 @@ struct NibbleDot {
   using Sum = ByteSum;
   using Total = F32;
   static constexpr bool kInteger = true;
-  static constexpr int kRows = kNarrowSums ? 5 : kIntegerRows, kSteps = 2, kOffset = 8;
-  // This many words of nibbles always fit in a narrow sum.
-  static constexpr int kChunk = kNarrowSums ? 8 : 0;
+  // The sets with 8 lanes have only 16 registers, and unpacking needs some.
+  static constexpr int kRows = kLanes == 8 ? 5 : kIntegerRows, kSteps = 2, kOffset = 8, kChunk = kNibbleChunk;
   static QARL_INLINE U32 operand(U32 word, int step) { return (word >> (4 * step)) & 0x0F0F0F0F; }
   static QARL_INLINE Sum step(Sum sum, U32 x, U32 w) { return dot_bytes(sum, x, w); }
   static QARL_INLINE Total add(Total total, Sum sum, F32 scale) { return fma(to_float(byte_total(sum)), scale, total); }

@@ -24,6 +24,8 @@ QARL_INLINE ByteSum dot_bytes(ByteSum sum, U32 x, U32 w) { return (I32)vdotq_s32
 constexpr bool kNarrowSums = false;
 QARL_INLINE I32 byte_total(ByteSum sum) { return sum; }
 
+constexpr int kNibbleChunk = 0;
+
 }  // namespace qarl
 
 #include "simd/fp32_dot.h"

@@ -28,9 +28,12 @@ QARL_INLINE ByteSum dot_bytes(ByteSum sum, U32 x, U32 w) {
   return sum;
 }
 
-// Whether a ByteSum is really two sums of 16 bits, which byte_total joins. dots.h keeps those from overflowing.
+// Whether a ByteSum is really two sums of 16 bits, which byte_total joins. outliers.h keeps those from overflowing.
 constexpr bool kNarrowSums = false;
 QARL_INLINE I32 byte_total(ByteSum sum) { return sum; }
+
+// How many words of 4-bit codes are summed as integers before they are scaled, which rounds. 0 is a whole group.
+constexpr int kNibbleChunk = 0;
 
 }  // namespace qarl
 

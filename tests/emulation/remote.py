@@ -1,4 +1,4 @@
-"""The CPU backend on a build that this machine cannot run: NEON under qemu-user, and AVX-512 through SIMDe."""
+"""The CPU backend on a build that this machine cannot run: NEON under qemu-user, and x86's sets through SIMDe."""
 
 import ctypes
 import functools
@@ -19,8 +19,14 @@ SANITIZED = ["g++", "-O1", "-fsanitize=address"]
 BUILDS = {
     "neon": (["aarch64-linux-gnu-g++", "-O2", "-static", "-march=armv8.2-a+dotprod"], ["qemu-aarch64", "-cpu", "max"]),
     "avx512": ([*SANITIZED, "-include", HERE / "avx512_intrinsics.h"], []),
+    "avx512vnni": ([*SANITIZED, "-include", HERE / "avx512_intrinsics.h"], []),
+    "avxvnni": ([*SANITIZED, "-mavx2", "-mfma", "-include", HERE / "avxvnni_intrinsics.h"], []),
     "avx2": ([*SANITIZED, "-mavx2", "-mfma"], []),
 }
+# As in CMakeLists.txt, these sets compile only the products, and take the other kernels from their base.
+BASES = {"avx512vnni": "avx2", "avxvnni": "avx2"}
+PRODUCTS = ("gemm", "pack")
+FLAGS = ["-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", "-I", ROOT / "csrc"]
 
 
 class Pointer(int):
@@ -57,22 +63,26 @@ class RemoteModule:
         return int(result)
 
 
+def compiled(source, name):
+    """The source's object file for an instruction set. It is built again if any header or source is newer."""
+    target = ROOT / "build" / "emulated" / name / f"{source.stem}.o"
+    inputs = [source, Path(__file__), *HERE.glob("*.h"), *ROOT.glob("csrc/**/*.h")]
+    if not target.exists() or target.stat().st_mtime < max(path.stat().st_mtime for path in inputs):
+        target.parent.mkdir(parents=True, exist_ok=True)
+        compiler, _ = BUILDS[name]
+        subprocess.run([*compiler, *FLAGS, f'-DQARL_SIMD="simd/{name}.h"', "-c", source, "-o", target], check=True)
+    return target
+
+
 @functools.cache
 def emulated_kernels(name):
+    objects = []
+    for source in [HERE / "server.cpp", *ROOT.glob("csrc/*.cpp")]:
+        if source.name != "bindings.cpp":
+            objects.append(compiled(source, name if source.name.startswith(PRODUCTS) else BASES.get(name, name)))
     compiler, runner = BUILDS[name]
-    program = ROOT / "build" / f"emulated-{name}"
-    sources = [HERE / "server.cpp", *(path for path in ROOT.glob("csrc/*.cpp") if path.name != "bindings.cpp")]
-    inputs = [*HERE.glob("*.*"), *ROOT.glob("csrc/**/*.*")]
-    if not program.exists() or program.stat().st_mtime < max(path.stat().st_mtime for path in inputs):
-        program.parent.mkdir(exist_ok=True)
-        flags = [
-            "-std=c++20",
-            "-ffp-contract=off",
-            "-fno-strict-aliasing",
-            "-Wno-psabi",
-            f'-DQARL_SIMD="simd/{name}.h"',
-        ]
-        subprocess.run([*compiler, *flags, "-I", ROOT / "csrc", *sources, "-o", program], check=True)
+    program = ROOT / "build" / "emulated" / name / "server"
+    subprocess.run([*compiler, *objects, "-o", program], check=True)
     torch.Tensor.data_ptr = lambda tensor: Pointer(tensor)
     with mock.patch.object(native, "load", return_value=RemoteModule([*runner, program])):
         return CpuKernels(name)

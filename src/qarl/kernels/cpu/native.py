@@ -14,10 +14,28 @@ from qarl.quant.formats import BF16, FP8, INT4, INT8
 # As in csrc/kernels.h.
 FORMATS = {BF16: 0, INT8: 1, INT4: 2, FP8: 3}
 
+_AVX2 = {"avx2", "fma"}
+_AVX512_VNNI = _AVX2 | {"avx512bw", "avx512dq", "avx512vl", "avx512vnni"}
+# The features that each instruction set needs, fastest set first.
+_NEEDS: dict[str, set[str]] = {
+    "avx512": _AVX512_VNNI | {"avx512bf16"},
+    "avx512vnni": _AVX512_VNNI,
+    "avxvnni": _AVX2 | {"avxvnni"},
+    "avx2": _AVX2,
+    "neon": {"dotprod"},
+    "portable": set(),
+}
+
+
+def cpu_features() -> set[str]:
+    has = importlib.import_module("qarl.kernels._portable").cpu_features()
+    return {feature for feature in has if has[feature]}
+
 
 def instruction_sets() -> list[str]:
     """Those that this CPU runs, fastest first."""
-    return importlib.import_module("qarl.kernels._portable").instruction_sets()
+    features = cpu_features()
+    return [name for name, needs in _NEEDS.items() if needs <= features]
 
 
 def chosen_instruction_set() -> str:
