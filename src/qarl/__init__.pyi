@@ -147,6 +147,7 @@ def train(
     eval_data: Any = ...,
     prompt_column: str | Sequence[str] = ...,
     answer_column: str | None = ...,
+    response_column: str | None = ...,
     reward: str | Callable[..., Any] | Sequence[str | Callable[..., Any]] = ...,
     reward_weights: float | Sequence[float] = ...,
     reward_kwargs: dict[str, Any] = ...,

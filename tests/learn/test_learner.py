@@ -29,7 +29,8 @@ def test_the_gradient_is_the_objectives_whatever_the_micro_batch_size(bench, obj
         if expected is None:
             loss = 0
             for rollout, length, advantage in zip(rollouts, lengths, advantages, strict=True):
-                divisor = {"dapo": sum(lengths), "cispo": sum(lengths), "dr-grpo": 6 * 64}.get(objective, 6 * length)
+                divisors = dict.fromkeys(["dapo", "cispo", "sft"], sum(lengths)) | {"dr-grpo": 6 * 64}
+                divisor = divisors.get(objective, 6 * length)
                 advantage = max(advantage, 0) if objective == "positive-only" else advantage
                 loss -= advantage * logprobs(step.model, rollout).sum() / divisor
             expected = step.gradient_of(loss)

@@ -11,7 +11,7 @@ from qarl.errors import QarlError
 from qarl.learn.losses import Responses, compute_losses, learns_from, tbpo_loss
 from qarl.learn.objectives import OBJECTIVES, ObjectiveSettings, make_objective
 
-BASELINES = [name for name in OBJECTIVES if name != "tbpo"]
+BASELINES = [name for name in OBJECTIVES if name not in ("tbpo", "sft")]
 CORRECTIONS = get_args(ObjectiveSettings.model_fields["correction"].annotation)
 ARMS = [
     {"objective": "tbpo"},

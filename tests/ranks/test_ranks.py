@@ -15,6 +15,7 @@ from training.runs import HELD_OUT, PROBLEMS, SHORT, metrics, responses, reward
 
 import qarl
 from qarl.distributed.ranks import Ranks
+from qarl.export.folder import export
 from qarl.model.folder import ModelFolder
 from qarl.model.packing import own_share
 from qarl.records import Rollout
@@ -195,3 +196,18 @@ def test_each_response_is_learned_by_one_rank_and_the_loads_are_even(lengths, si
     shares = [own_share(rollouts, range(len(lengths)), rank) for rank in one_of(size)]
     assert [index for share in shares for index in share] == list(range(len(lengths)))
     assert all(sum(lengths[i] for i in share) <= sum(lengths) / size + max(lengths, default=0) for share in shares)
+
+
+@pytest.mark.slow
+def test_ranks_fine_tune_a_quantized_checkpoint_as_one_process_does(tiny_model, tmp_path):
+    export(str(tiny_model("qwen3_moe")), tmp_path / "start", "compressed-tensors", {"scheme": "w4a16"})
+    usual = {"model": tmp_path / "start", "objective": "sft", "data": PROBLEMS, "eval_data": HELD_OUT, "lr": 1e-3}
+    runs = [usual | {"lora_rank": rank, "out": tmp_path / f"rank-{rank}"} for rank in (0, 2)]
+    train_on(2, [run | {"steps": steps} for run in runs for steps in (1, 2)])
+    for run in runs:
+        alone = qarl.train(**run | {"steps": 2, "out": f"{run['out']}-alone"}).metrics
+        together = metrics(run["out"])
+        assert together[0]["eval/held-out/loss"] == alone[0]["eval/held-out/loss"]
+        assert together[1]["loss"] == pytest.approx(alone[1]["loss"], rel=1e-6)
+        for key in ("grad_norm", "weights/flipped", "eval/held-out/loss"):
+            assert together[2][key] == pytest.approx(alone[2][key], rel=0.05)

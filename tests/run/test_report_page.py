@@ -1,5 +1,7 @@
 """The report in a real browser."""
 
+import json
+
 import pytest
 from run.browser import Browser
 from run.standin import rollout
@@ -333,3 +335,14 @@ def test_an_episode_is_shown_turn_by_turn_as_text(browser, show, tmp_path):
     assert browser.texts(".turn .text") == [messages[0]["content"], 'look({"at": "<b>"})', HOSTILE, "Found."]
     assert browser.texts(".response .extras.bad") == [f"The episode failed. {HOSTILE}"]
     assert browser.run("return window.ran") is None
+
+
+def test_a_supervised_run_shows_its_losses_and_nothing_of_sampling(browser, show, tmp_path):
+    rows = [evaluation(0, loss=2.5), evaluation(1, loss=1.5) | {"loss": 2.0, "tokens/trained": 7}]
+    (tmp_path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (tmp_path / "config.toml").write_text('objective = "sft"')
+    show(str(tmp_path))
+    assert browser.texts("#charts h3") == ["Loss", "Loss on sums"]
+    assert facts(browser)["Before"] == "2.5" and facts(browser, "#summary")["Tokens trained"] == "7"
+    assert "Training reward" not in facts(browser, "#summary")
+    assert not browser.driver.find_element("id", "controls").is_displayed()

@@ -31,7 +31,9 @@ time/step""".split()  # noqa: SIM905
 
 
 def choices(name):
-    return list(OBJECTIVES) if name == "objective" else get_args(TrainSettings.fields()[name].annotation)
+    if name == "objective":
+        return [objective for objective in OBJECTIVES if objective != "sft"]
+    return get_args(TrainSettings.fields()[name].annotation)
 
 
 def evaluated_steps(run):

@@ -10,7 +10,7 @@ from qarl.cli.tables import describe_difference, show, table
 from qarl.evaluate.sets import evaluate_sets
 from qarl.evaluate.settings import EvalSetSettings, resolve, resolve_pair
 
-_LEFT_OUT = {"data", "eval_data", "overlong_tokens", "overlong_penalty"}
+_LEFT_OUT = {"data", "eval_data", "response_column", "overlong_tokens", "overlong_penalty"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

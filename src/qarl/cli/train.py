@@ -16,6 +16,8 @@ from qarl.training.api import Run, run_training
 from qarl.training.recipes import bundled_names, resolve
 from qarl.training.settings import TrainSettings
 
+_MEASURES = {"accuracy": "Accuracy", "reward": "Mean reward", "loss": "Loss"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "qarl train [RECIPE] [flags]"
@@ -31,14 +33,16 @@ def run(args: argparse.Namespace) -> None:
     flags = given(args, TrainSettings.fields())
     if args.recipe is None:
         _refuse_swallowed_recipe(flags)
-    result, examples = run_training(resolve(args.recipe, flags))
+    settings = resolve(args.recipe, flags)
+    result, examples = run_training(settings)
     if not is_main_rank():
         return
     summary = _summarize(result)
     if args.json:
         print(json.dumps(summary))
     else:
-        show("\n".join(["", *_describe(summary, examples)]))
+        lines = [] if settings.is_supervised else [_describe_mismatch(summary["mismatch"])]
+        show("\n".join(["", *lines, *_describe(summary, examples)]))
 
 
 def _refuse_swallowed_recipe(flags: dict[str, Any]) -> None:
@@ -60,6 +64,9 @@ def _summarize(result: Run) -> dict[str, Any]:
             name = key.removeprefix("eval/").removesuffix("/accuracy")
             accuracy[name] = {"before": before.get(key), "after": last[key]}
             evaluation[name] = _summarize_set(f"eval/{name}/", before, last)
+        elif key.startswith("eval/") and key.endswith("/loss"):
+            name = key.removeprefix("eval/").removesuffix("/loss")
+            evaluation[name] = _summarize_set(f"eval/{name}/", before, last)
     return {
         "out": str(result.path),
         "model": str(result.path / "model"),
@@ -78,6 +85,8 @@ def _summarize_set(prefix: str, before: dict[str, Any], after: dict[str, Any]) -
         return None if low is None or high is None else [low, high]
 
     measure = "accuracy" if after.get(prefix + "graded", True) else "reward"
+    if prefix + "loss" in after:
+        measure = "loss"
     return {
         "measure": measure,
         "problems": after.get(prefix + "problems"),
@@ -89,11 +98,13 @@ def _summarize_set(prefix: str, before: dict[str, Any], after: dict[str, Any]) -
     }
 
 
+def _describe_mismatch(mismatch: float | None) -> str:
+    if mismatch is None:
+        return "Mismatch: not measured, since no logged step had anything to learn from"
+    return f"Mismatch between sampler and learner, the largest measured in any step: {mismatch:.3g}"
+
+
 def _describe(summary: dict[str, Any], examples: dict[str, list[dict[str, Any]]]) -> Iterator[str]:
-    if summary["mismatch"] is None:
-        yield "Mismatch: not measured, since no logged step had anything to learn from"
-    else:
-        yield f"Mismatch between sampler and learner, the largest measured in any step: {summary['mismatch']:.3g}"
     yield f"Model: {summary['model']}"
     yield f"Report: {summary['out']}/report.html"
     graded = all(figures["measure"] == "accuracy" for figures in summary["evaluation"].values())
@@ -110,7 +121,7 @@ def _describe_set(name: str, figures: dict[str, Any]) -> str:
             return "none"
         return f"{value:.1%}" if graded else f"{value:.3f}"
 
-    line = f"{'Accuracy' if graded else 'Mean reward'} on {name}: "
+    line = f"{_MEASURES[figures['measure']]} on {name}: "
     if figures["before"] is not None:
         line += f"{number(figures['before'])} before, "
     line += f"{number(figures['after'])} after"

@@ -66,12 +66,18 @@ class ChatTemplate:
         if self.source is None:
             return "\n\n".join(message["content"] for message in messages)
         is_started = messages[-1]["role"] == "assistant" and not opens_a_turn
+        return self._apply(messages, add_generation_prompt=not is_started, continue_final_message=is_started)
+
+    def render_finished(self, messages: list[Message]) -> str:
+        """The last message is closed, and no turn is opened after it."""
+        return self._apply(messages, add_generation_prompt=False)
+
+    def _apply(self, messages: list[Message], **ending: bool) -> str:
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 tokenize=False,
-                add_generation_prompt=not is_started,
-                continue_final_message=is_started,
+                **ending,
                 **self._variables | {"chat_template": self.source},
             )
         except Exception as error:  # A template can fail in any way that Jinja or its expressions can.

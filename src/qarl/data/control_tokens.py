@@ -37,12 +37,12 @@ class ControlTokens:
         return value
 
 
-def tokenize(tokenizer: Any, texts: list[str]) -> list[list[int]]:
+def tokenize(tokenizer: Any, texts: list[str], may_add_bos: bool = True) -> list[list[int]]:
     """The ids of each text, in which escaped names are spelled out like any other words."""
     if not texts:
         return []
     # A chat template writes any BOS itself, so the tokenizer must not add a second.
-    add_special_tokens = not tokenizer.chat_template
+    add_special_tokens = may_add_bos and not tokenizer.chat_template
     ids = tokenizer(texts, add_special_tokens=add_special_tokens, verbose=False)["input_ids"]
     for index, text in enumerate(texts):
         if MARK in text:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from qarl.data.conversations import make_conversations
 from qarl.data.held_out import HELD_OUT, split
 from qarl.data.new_readings import collect_new_readings
 from qarl.data.problems import make_problems
@@ -54,20 +55,22 @@ def load_training(
     need_answer: bool = True,
     *,
     resuming: bool = False,
+    supervised: bool = False,
 ) -> ProblemSet:
     """The problems of every source in `data`, one after another, less any that are held out.
 
     When `resuming`, a set that needs a reward of its own gets a warning and not a refusal, so that its run can go on.
+    When `supervised`, each problem is a `Conversation`.
     """
     if not settings.data:
         raise QarlError("--data is required, and cannot be empty. Give a file, a hub data set, or arithmetic.")
     problems = []
     with collect_new_readings() as new_readings:
-        for table in _read_tables(settings, settings.data, held_out=False):
-            problems.extend(_problems_of(table, settings, need_answer, resuming))
+        for table in _read_tables(settings, settings.data, supervised, held_out=False):
+            problems.extend(_problems_of(table, settings, need_answer, resuming, supervised))
     if not any(map(_is_held_out, settings.eval_data)):
         return ProblemSet("training data", problems, new_readings=new_readings)
-    kept, held_out = split(problems)
+    kept, held_out = split(problems, keep_repeats=supervised)
     num_repeats = len(problems) - len(kept) - len(held_out)
     log.info(
         "%d problems to train on, %d held out, %d repeats removed.",
@@ -84,6 +87,7 @@ def load_evaluation(
     training: ProblemSet | None = None,
     *,
     resuming: bool = False,
+    supervised: bool = False,
 ) -> dict[str, ProblemSet]:
     """A set for each source in `eval_data`, by name.
 
@@ -94,15 +98,15 @@ def load_evaluation(
             raise QarlError(
                 f"{HELD_OUT} is a part of a run's training data. Give a run folder and no column flags, or name files."
             )
-        training = load_training(settings, need_answer, resuming=resuming)
+        training = load_training(settings, need_answer, resuming=resuming, supervised=supervised)
     other_sources = [source for source in settings.eval_data if not _is_held_out(source)]
-    tables = iter(_read_tables(settings, other_sources, held_out=True))
+    tables = iter(_read_tables(settings, other_sources, supervised, held_out=True))
     sets = {}
     for name, source in zip(set_names(settings.eval_data), settings.eval_data, strict=True):
         if training is not None and _is_held_out(source):
             problems = training.held_out
         else:
-            problems = _problems_of(next(tables), settings, need_answer, resuming)
+            problems = _problems_of(next(tables), settings, need_answer, resuming, supervised)
         sets[name] = ProblemSet(name, problems)
     return sets
 
@@ -124,9 +128,11 @@ def _is_held_out(source: Source) -> bool:
     return isinstance(source, str) and source == HELD_OUT
 
 
-def _read_tables(settings: DataSettings, sources: Sequence[Source], held_out: bool) -> list[Table]:
+def _read_tables(settings: DataSettings, sources: Sequence[Source], supervised: bool, held_out: bool) -> list[Table]:
     flags = dict.fromkeys(settings.prompt_column, "--prompt-column")
-    if settings.answer_column:
+    if supervised and settings.response_column:
+        flags[settings.response_column] = "--response-column"
+    if not supervised and settings.answer_column:
         flags[settings.answer_column] = "--answer-column"
     tables = []
     users_tables = []
@@ -153,15 +159,18 @@ def _problems_of(
     settings: DataSettings,
     need_answer: bool,
     resuming: bool,
+    supervised: bool,
 ) -> list[Problem]:
     """The table's problems, from the named columns if it has them."""
     prompt_columns = settings.prompt_column
     if not all(map(table.has, prompt_columns)):
         prompt_columns = []
-    answer_column = settings.answer_column
-    if not answer_column or not table.has(answer_column):
-        answer_column = None
-    return make_problems(table, prompt_columns, answer_column, need_answer, allow_puzzles=resuming)
+    column = settings.response_column if supervised else settings.answer_column
+    if not column or not table.has(column):
+        column = None
+    if supervised:
+        return make_conversations(table, prompt_columns, column)
+    return make_problems(table, prompt_columns, column, need_answer, allow_puzzles=resuming)
 
 
 def _save(source: Source, name: str, folder: Path, held_out: bool) -> str:

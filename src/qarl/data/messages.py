@@ -61,8 +61,9 @@ def question_of(prompt: Prompt) -> str:
 def _is_message(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
-    # ShareGPT's names
-    return {"role", "content"} <= item.keys() or {"from", "value"} <= item.keys()
+    has_content = "content" in item or "tool_calls" in item
+    # The second pair is ShareGPT's.
+    return ("role" in item and has_content) or {"from", "value"} <= item.keys()
 
 
 def _message(place: str, item: dict[str, Any]) -> Message:

@@ -120,13 +120,17 @@ def encode_prompt(
     if not isinstance(prompt, str):
         prompt = read_prompt("the prompt", prompt)
     template = ChatTemplate(tokenizer, settings.chat_template_args, now)
-    rendered = _render(prompt, template, settings)
-    if _Case.OTHER_TEMPLATE in rendered.cases:
-        raise _other_template("the prompt", prompt)
-    [ids] = tokenize(tokenizer, [rendered.text])
+    [ids] = tokenize(tokenizer, [render_prompt(prompt, template, settings)])
     if not ids:
         raise QarlError("the prompt is empty. The model needs at least one token to continue.")
     return ids
+
+
+def render_prompt(prompt: Prompt, template: ChatTemplate, settings: PromptSettings) -> str:
+    rendered = _render(prompt, template, settings)
+    if _Case.OTHER_TEMPLATE in rendered.cases:
+        raise _other_template("the prompt", prompt)
+    return rendered.text
 
 
 def encode_problems(
@@ -211,7 +215,7 @@ def _render(prompt: Prompt, template: ChatTemplate, settings: PromptSettings) ->
     if looks_templated(question):
         cases.append(_Case.OTHER_TEMPLATE)
 
-    messages = as_messages(_escape(prompt, template), settings)
+    messages = as_messages(escape_prompt(prompt, template), settings)
     text = template.render_started_thinking(messages)
     if text is None:
         text = template.render(messages)
@@ -231,7 +235,7 @@ def _lone_question(prompt: Prompt) -> str:
     return ""
 
 
-def _escape(prompt: Prompt, template: ChatTemplate) -> Prompt:
+def escape_prompt(prompt: Prompt, template: ChatTemplate) -> Any:
     if isinstance(prompt, str):
         return template.control_tokens.escape(prompt)
     messages = []

@@ -19,6 +19,8 @@ class DataSettings(Settings):
     """The column that holds the prompt, when it cannot be inferred. Several are joined, a line each."""
     answer_column: str | None = None
     """The column that holds the answer, when it cannot be inferred. COLUMN.FIELD names a field inside one."""
+    response_column: str | None = None
+    """For --objective sft: the column of the messages or worked solutions to learn, when it cannot be inferred."""
 
     @field_validator("data", "eval_data", mode="before")
     @classmethod

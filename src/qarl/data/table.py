@@ -25,11 +25,11 @@ class Table:
         self.has_header = self.columns != list(map(numbered_name, range(len(names))))
 
     def column(self, name: str) -> list[Any]:
-        return [_lookup(row.values, name) for row in self.rows]
+        return [lookup(row.values, name) for row in self.rows]
 
     def has(self, name: str) -> bool:
         """Whether the column exists and holds anything."""
-        return any(not is_empty(_lookup(row.values, name)) for row in self.rows)
+        return any(not is_empty(lookup(row.values, name)) for row in self.rows)
 
     def has_words(self, name: str) -> bool:
         return any(" " in as_text(cell) for cell in self.column(name))
@@ -51,7 +51,7 @@ class Table:
         return QarlError(f"{self.label} has no {what} (it has: {', '.join(listed) or 'none'}). {remedy}")
 
 
-def _lookup(values: Any, name: str) -> Any:
+def lookup(values: Any, name: str) -> Any:
     if not isinstance(values, dict):
         return None
     if name in values:
@@ -63,4 +63,4 @@ def _lookup(values: Any, name: str) -> Any:
     outer, dot, inner = name.partition(".")
     if not dot:
         return None
-    return _lookup(unpack(_lookup(values, outer)), inner)
+    return lookup(unpack(lookup(values, outer)), inner)

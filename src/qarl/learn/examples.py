@@ -35,7 +35,7 @@ class Example:
         return int(self.mask.sum())
 
 
-def make_examples(sequences: Iterable[Sequence], advantages: Any, config: ModelConfig) -> list[Example]:
+def make_examples(sequences: Iterable[Any], advantages: Any, config: ModelConfig) -> list[Example]:
     sequences = list(sequences) if isinstance(sequences, Iterable) else [sequences]
     for sequence in sequences:
         if not isinstance(sequence, Sequence):

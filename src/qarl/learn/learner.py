@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor
 
+from qarl.data.turns import as_sequences
 from qarl.distributed.ranks import launched_ranks
 from qarl.errors import QarlError
 from qarl.kernels.protocol import PackedWeight
@@ -25,7 +26,7 @@ from qarl.learn.state import LearnerState
 from qarl.learn.user_functions import NamedFunction
 from qarl.learn.user_loss import UserLoss
 from qarl.model.transformer import Transformer
-from qarl.records import Sequence
+from qarl.records import Message, Sequence
 from qarl.run.identity import digest
 from qarl.sample.policy import Policy, given_settings
 
@@ -76,16 +77,23 @@ class Learner:
 
     def forward_backward(
         self,
-        rollouts: Iterable[Sequence],
-        advantages: Tensor | Iterable[float | Tensor],
+        rollouts: Iterable[Sequence | list[Message]],
+        advantages: Tensor | Iterable[float | Tensor] | None = None,
         loss: str | Callable[..., Any] | None = None,
     ) -> Metrics:
         """Add the gradient of the mean loss over `rollouts`. Gradients add up until `optim_step`.
 
         An advantage is a number for a response, or a tensor with one for each of its tokens. `loss` is an objective's
         name, or a function with `qarl.tbpo_loss`'s five arguments. By default it is the `objective` setting.
+
+        "sft" needs no advantages. Without them it also takes lists of messages, and trains the assistant's turns.
         """
         objective = self._objective(loss)
+        if advantages is None:
+            if not (isinstance(objective, BuiltInLoss) and objective.objective.supervised):
+                raise QarlError('advantages are needed by every loss but "sft". Give one for each rollout.')
+            rollouts = as_sequences(rollouts, self.state.folder, self._settings.prompts)
+            advantages = [1.0] * len(rollouts)
         examples = make_examples(rollouts, advantages, self.state.folder.config)
         if self._ranks.size > 1:
             self._ranks.require_same({"rollouts or advantages": _fingerprint(examples)})

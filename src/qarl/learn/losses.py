@@ -76,7 +76,10 @@ def compute_losses(objective: Objective, responses: Responses) -> Losses:
         log_ratio = mean_log_ratio + (log_ratio - log_ratio.detach())
     bounded = _clamp_to_band(objective.band, log_ratio, advantages, responses.noise_kl, lengths)
 
-    if objective.ratio_as_weight:
+    if objective.supervised:
+        ratio = logprobs
+        clipped = torch.zeros_like(mask)
+    elif objective.ratio_as_weight:
         ratio = bounded.exp().detach() * logprobs
         clipped = torch.zeros_like(mask)
     else:

@@ -56,6 +56,8 @@ class Objective:
     ratio_as_weight: bool = False
     """As in CISPO: the clipped ratio only weights `log pi`, so a clipped token keeps its gradient."""
     positive_only: bool = False
+    supervised: bool = False
+    """Whether `log pi` takes the place of the ratio. With advantages of 1, the loss is the cross-entropy."""
     average: Literal["responses", "tokens", "constant"] = "responses"
     correction: Correction | None = None
     kl_coef: float = 0.0
@@ -97,6 +99,7 @@ OBJECTIVES = {
     "gspo": Objective(Band(low=1 - 3e-4, high=1 + 4e-4), sequence_ratio=True),
     "cispo": Objective(Band(low=0.0, high=1.2, negative_high=1.2), ratio_as_weight=True, average="tokens"),
     "positive-only": Objective(PPO, positive_only=True),
+    "sft": Objective(Band(low=0.0, high=math.inf), supervised=True, average="tokens"),
 }
 CORRECTIONS = {
     "none": None,
@@ -109,7 +112,7 @@ CORRECTIONS = {
 
 class ObjectiveSettings(Settings):
     objective: str | Callable[..., Any] = Field(
-        "tbpo", description=f"The loss: {', '.join(OBJECTIVES)}, or your own as FILE.py:FUNCTION."
+        "tbpo", description=f"The loss: {', '.join(OBJECTIVES)} (supervised), or your own as FILE.py:FUNCTION."
     )
     correction: Literal["none", "tis", "mis", "seq-tis", "seq-mis"] = "none"
     """How a baseline corrects for a sampler that differs from the learner. TBPO has its own weight."""
@@ -148,6 +151,8 @@ def make_objective(settings: ObjectiveSettings) -> Objective | None:
             f"--correction {settings.correction} is for the baselines, since {cause}. "
             "Leave it out, or choose another --objective."
         )
+    if name == "sft" and settings.correction != "none":
+        raise QarlError("--correction is for sampled responses, and --objective sft has none. Leave it out.")
     if not is_built_in:
         return None
     if name == "tbpo":

@@ -19,6 +19,7 @@ from qarl.distributed.ranks import is_main_rank
 from qarl.text import printable
 
 _FIGURES = {"reward/mean": "reward {:.3f}", "response/length": "length {:.0f}", "mismatch/max_abs": "mismatch {:.2g}"}
+_SFT_FIGURES = {"loss": "loss {:.3f}", "tokens/trained": "tokens {:.0f}"}
 
 
 class Progress:
@@ -40,12 +41,16 @@ class Progress:
         self._done = step
         self._estimate_time_left()
         known = {name: value for name, value in metrics.items() if value is not None}
-        if figures := [form.format(known[name]) for name, form in _FIGURES.items() if name in known]:
+        forms = _FIGURES if known.keys() & _FIGURES else _SFT_FIGURES
+        if figures := [form.format(known[name]) for name, form in forms.items() if name in known]:
             self._figures = "  ".join(figures)
             if self._console is None:
                 self._print(f"{self._position()}  {self._figures}  {self._time_left}".rstrip())
         for name, value in known.items():
-            if name.startswith("eval/") and name.endswith("/accuracy"):
+            if name.startswith("eval/") and name.endswith("/loss"):
+                data = name.removeprefix("eval/").removesuffix("/loss")
+                self._print(f"{self._position()}  loss on {data}: {value:.3f}")
+            elif name.startswith("eval/") and name.endswith("/accuracy"):
                 data = name.removeprefix("eval/").removesuffix("/accuracy")
                 if known.get(f"eval/{data}/graded", True):
                     self._print(f"{self._position()}  accuracy on {data}: {value:.1%}")

@@ -30,7 +30,7 @@ class Adviser:
         self._recent.append(metrics)
         if len(self._recent) < _STEPS:
             return
-        if self._compares_responses and self._mean("groups/informative") == 0:
+        if self._compares_responses and "groups/informative" in metrics and self._mean("groups/informative") == 0:
             self._warn(
                 f"for {_STEPS} steps every response to a prompt has had the same reward, so there is nothing to learn "
                 f"from. {self._remedy()}"
@@ -83,7 +83,7 @@ class Adviser:
         )
 
     def _mean(self, name: str) -> float:
-        return fmean(metrics[name] or 0 for metrics in self._recent)
+        return fmean(metrics.get(name) or 0 for metrics in self._recent)
 
     def _warn(self, message: str) -> None:
         if message not in self._given:

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -62,13 +64,9 @@ def run_training(settings: TrainSettings, callback: Callback | None = None) -> t
     """The run, and its examples of responses before and after."""
     # Ranks meet first, so that the others notice when one of them fails.
     with launched_ranks(settings.hardware.device) as ranks:
+        if settings.is_supervised:
+            return _check_and_fine_tune(settings, callback, ranks), {}
         return _check_and_train(settings, callback, ranks)
-
-
-def _with_models_scheme(settings: TrainSettings) -> TrainSettings:
-    """A quantized checkpoint is trained in its own scheme, unless another is given."""
-    given = settings.quant.model_dump(exclude_unset=True)
-    return replace(settings, quant=settings.quant.parse(with_own_scheme(settings.loop.model, given)))
 
 
 def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: Ranks) -> tuple[Run, Examples]:
@@ -80,11 +78,8 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
     warn_of_overlap(training, evaluation)
 
     settings = _with_models_scheme(settings)
-    # The data's sources are added later, since rows from Python are first written into the folder.
-    config = settings.to_store(exclude={"data", "eval_data"})
-    config["out"] = user_path(settings.run.out).absolute()
     with (
-        RunFolder.open(settings.run, config, settings.fixed(), settings.defaults(), ranks) as folder,
+        _open_folder(settings, ranks) as folder,
         open_host(settings.episodes, settings.rewards) as host,
         Rewarder(settings.rewards, environment_rewards=bool(host and host.description.has_reward)) as rewarder,
     ):
@@ -93,10 +88,41 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
             rewarder.check(problem_set.problems, settings.sampling.max_new_tokens)
         for warning in check_reward(rewarder, training.problems, graders_only=True).warnings:
             logger.warning("%s", warning)
-        folder.add_settings(lambda: save_sources(settings.data, folder.path / "data"))
 
         # Torch takes seconds to import, so it waits until the settings, the data and the folder have passed.
         from qarl.training.assemble import load_and_train
 
         examples = load_and_train(settings, training, evaluation, rewarder, host, folder, callback, data_was_reread)
         return Run(folder.path, folder.history()), examples
+
+
+def _check_and_fine_tune(settings: TrainSettings, callback: Callback | None, ranks: Ranks) -> Run:
+    if unused := settings.unused_by_sft():
+        logger.warning("--objective sft samples and grades nothing, so these are unused: %s.", ", ".join(unused))
+    training = load_training(settings.data, supervised=True)
+    evaluation = load_evaluation(settings.data, training=training, supervised=True)
+    warn_of_overlap(training, evaluation)
+
+    settings = _with_models_scheme(settings)
+    with _open_folder(settings, ranks) as folder:
+        check_data(folder, training, evaluation)
+        from qarl.training.sft import load_and_fine_tune
+
+        load_and_fine_tune(settings, training, evaluation, folder, callback)
+        return Run(folder.path, folder.history())
+
+
+def _with_models_scheme(settings: TrainSettings) -> TrainSettings:
+    """A quantized checkpoint is trained in its own scheme, unless another is given."""
+    given = settings.quant.model_dump(exclude_unset=True)
+    return replace(settings, quant=settings.quant.parse(with_own_scheme(settings.loop.model, given)))
+
+
+@contextmanager
+def _open_folder(settings: TrainSettings, ranks: Ranks) -> Iterator[RunFolder]:
+    # The data's sources are added later, since rows from Python are first written into the folder.
+    config = settings.to_store(exclude={"data", "eval_data"})
+    config["out"] = user_path(settings.run.out).absolute()
+    with RunFolder.open(settings.run, config, settings.fixed(), settings.defaults(), ranks) as folder:
+        folder.add_settings(lambda: save_sources(settings.data, folder.path / "data"))
+        yield folder

@@ -60,7 +60,7 @@ def load_and_train(
     advantage = _same_on_all_ranks(load_advantage(loop.advantage or defaults.advantage), ranks)
     dynamic_sampling = defaults.dynamic_sampling if loop.dynamic_sampling is None else loop.dynamic_sampling
 
-    model = _open_model(settings, folder)
+    model = open_model(settings, folder)
     problems, sets = _encode(settings, folder, model, training, evaluation, data_was_reread)
     episodes = Episodes(host, model, settings.prompts, changes.first_date(folder)) if host else None
     steps = loop.total_steps(len(problems))
@@ -70,18 +70,7 @@ def load_and_train(
     if loop.memory_check:
         check_memory(model.config, settings, max(len(ids) for _, ids in problems), ranks)
 
-    # Without adapters or a KL penalty, a checkpoint replaces every weight, so the first ones do not matter.
-    needs_first_weights = settings.update.lora_rank or settings.objective.kl_coef
-    if needs_first_weights and folder.has_changed(origin.WEIGHTS, origin.weights_fingerprint(model)):
-        raise changes.model_changed(folder, loop.model, "weights")
-
-    logger.info("Loading %s in %s.", loop.model, settings.quant.scheme)
-    has_calibration = folder.remembered(origin.CALIBRATION_CHECKSUM) is not None
-    start = Start(model, run=folder.path if has_calibration else None)
-    learner = Learner(start, **only(settings.values(), LearnerSettings.fields()))
-    calibration = learner.state.calibration
-    if calibration.checksum:
-        folder.remember(origin.CALIBRATION_CHECKSUM, calibration.checksum)
+    learner = make_learner(settings, folder, model)
     sampling = Sampling.taken_from(settings.sampling, samples=loop.samples_per_prompt)
     dataset = Dataset(problems, loop.prompts_per_step, sampling, ranks)
     collector = Collector(rewarder, loop, dynamic_sampling, sampling.max_new_tokens, ranks)
@@ -95,8 +84,7 @@ def load_and_train(
     with closing(make_sampler(settings, learner, episodes)) as sampler:
         learner.expects_exact &= sampler.exact
         run = TrainingRun(folder, learner, dataset, evaluator, loop, callback)
-        if not has_calibration:
-            write_copy(folder.path, calibration, model.config, ranks)
+        keep_calibration(folder, learner)
         sampler.load(learner.state.version)
         with run.going():
             # The rewarder must not refer to the run: that cycle would keep the learner's memory after the run.
@@ -104,6 +92,27 @@ def load_and_train(
             rewarder.interrupted = lambda: stop.signal is not None
             run_loop(run, dataset, sampler, collector, learner, advantage, objective, settings.optimizer.lr_at)
     return evaluator.examples
+
+
+def make_learner(settings: TrainSettings, folder: RunFolder, model: ModelFolder) -> Learner:
+    # Without adapters or a KL penalty, a checkpoint replaces every weight, so the first ones do not matter.
+    needs_first_weights = settings.update.lora_rank or settings.objective.kl_coef
+    if needs_first_weights and folder.has_changed(origin.WEIGHTS, origin.weights_fingerprint(model)):
+        raise changes.model_changed(folder, settings.loop.model, "weights")
+
+    logger.info("Loading %s in %s.", settings.loop.model, settings.quant.scheme)
+    has_calibration = folder.remembered(origin.CALIBRATION_CHECKSUM) is not None
+    start = Start(model, run=folder.path if has_calibration else None)
+    learner = Learner(start, **only(settings.values(), LearnerSettings.fields()))
+    if checksum := learner.state.calibration.checksum:
+        folder.remember(origin.CALIBRATION_CHECKSUM, checksum)
+    return learner
+
+
+def keep_calibration(folder: RunFolder, learner: Learner) -> None:
+    """Write a new run's own copy. The folder must have been restored, which makes it a run."""
+    if folder.remembered(origin.CALIBRATION_CHECKSUM) is None:
+        write_copy(folder.path, learner.state.calibration, learner.state.folder.config, folder.ranks)
 
 
 def _load_objective(choice: str | Callable[..., Any]) -> str | Callable[..., Any]:
@@ -118,7 +127,7 @@ def _same_on_all_ranks(advantage: Advantage, ranks: Ranks) -> Advantage:
     return lambda rewards: ranks.on_each(lambda: advantage(rewards))[0]
 
 
-def _open_model(settings: TrainSettings, folder: RunFolder) -> ModelFolder:
+def open_model(settings: TrainSettings, folder: RunFolder) -> ModelFolder:
     """Open the model that the run began with, and refuse what its config shows to be hopeless."""
     name = settings.loop.model
     model = origin.open_model(name, folder.remembered(origin.COMMIT))

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from qarl.data.order import take
+from qarl.data.turns import EncodedConversation
 from qarl.distributed.ranks import Ranks
 from qarl.evaluate.grading import Encoded
-from qarl.records import Problem
+from qarl.records import Problem, Sequence
 from qarl.sample.sampling import Sampling
 
 
@@ -43,3 +44,21 @@ class Dataset:
         sampling = self._sampling.model_copy(update={"step": step, "first_prompt": first_prompt})
         self.cursor += self._batch_size
         return Batch(problems, problems[self._share], prompts[self._share], sampling)
+
+
+class Conversations:
+    """The same for `--objective sft`. Every rank takes the whole batch, and the learner shares it out."""
+
+    def __init__(self, conversations: list[EncodedConversation], batch_size: int, seed: int) -> None:
+        self.problems = [(each, each.sequences[0].prompt_ids) for each in conversations]
+        self.cursor = 0
+        self._batch_size = batch_size
+        self._seed = seed
+
+    def next_batch(self) -> list[Sequence]:
+        sequences = []
+        for index in take(len(self.problems), self._seed, self.cursor, self._batch_size):
+            conversation, _ = self.problems[index]
+            sequences += conversation.sequences
+        self.cursor += self._batch_size
+        return sequences

@@ -1,7 +1,7 @@
 """All that a run does around its steps: resuming, evaluating, logging, saving and stopping."""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -19,9 +19,10 @@ from qarl.run.signals import StopRequest, deferred_stop
 from qarl.training.advice import Adviser
 from qarl.training.clock import Clock
 from qarl.training.collapse import CollapseCheck
-from qarl.training.dataset import Dataset
+from qarl.training.dataset import Conversations, Dataset
 from qarl.training.evaluator import Evaluator
 from qarl.training.experience import Experience
+from qarl.training.held_out_loss import HeldOutLoss
 from qarl.training.metrics import experience_metrics, experience_rows, update_metrics
 from qarl.training.rollback import Rollback
 from qarl.training.settings import LoopSettings
@@ -42,8 +43,8 @@ class TrainingRun:
         self,
         folder: RunFolder,
         learner: Learner,
-        dataset: Dataset,
-        evaluator: Evaluator,
+        dataset: Dataset | Conversations,
+        evaluator: Evaluator | HeldOutLoss,
         settings: LoopSettings,
         callback: Callback | None,
     ) -> None:
@@ -103,14 +104,17 @@ class TrainingRun:
             yield folder.step + 1
 
     def record(self, step: int, experience: Experience, advantages: Tensor, updates: list[Metrics]) -> None:
-        """End a step: check it, evaluate, log, and save if that is due."""
-        self._collapse.check(step)
+        """End a step of RL."""
         metrics = {"step": step, **experience_metrics(experience)}
         for name, value in update_metrics(updates).items():
             metrics.setdefault(name, value)  # A metric of a user's loss cannot replace one of ours.
-        metrics |= self.clock.metrics
-        metrics["time/step"] = self.clock.elapsed()
         responses = experience_rows(step, experience, advantages, self._folder.settings.log_tokens)
+        self.end_step(step, metrics, responses)
+
+    def end_step(self, step: int, figures: Row, responses: Sequence[Row] = ()) -> None:
+        """Check the weights, evaluate, log, and save if that is due."""
+        self._collapse.check(step)
+        metrics = {"step": step, **figures, **self.clock.metrics, "time/step": self.clock.elapsed()}
         try:
             if self._evaluator.is_due(step, self._last_step):
                 metrics |= self._evaluate(step)
@@ -125,7 +129,7 @@ class TrainingRun:
             self._save()
         self._ended = self._callback_ends_run(metrics) or step == self._last_step
 
-    def _log(self, step: int, metrics: Row, responses: list[Row]) -> None:
+    def _log(self, step: int, metrics: Row, responses: Sequence[Row]) -> None:
         self._folder.record(step, metrics, responses)
         self._mark_whole_step()
         self._progress.update(step, metrics)

@@ -18,12 +18,24 @@ from qarl.learn.user_functions import check_choice
 from qarl.rewards.settings import RewardSettings
 from qarl.run.settings import RunSettings
 from qarl.sample.settings import MOST_RESPONSES, MOST_SAMPLES, SamplerSettings, SamplingSettings
-from qarl.settings import Incidental, Settings, user_path
+from qarl.settings import Incidental, Settings, flag, user_path
 from qarl.user_code import function_text
 
 DEFAULT_STEPS = 100
 # The keys of `learn.advantages.ADVANTAGES`, which cannot be imported without torch.
 ADVANTAGE_NAMES = ("normalized", "centered", "raw")
+# With --objective sft, the first are refused. The second are warned of, as are those of rewards and sampling.
+_CONTRADICT_SFT = ("advantage", "sampler", "tools", "environment")
+_ONLY_FOR_RL = (
+    "answer_column",
+    "dynamic_sampling",
+    "eval_samples",
+    "eval_temperature",
+    "resample_rounds",
+    "samples_per_prompt",
+    "truncated",
+    "updates_per_step",
+)
 
 
 class LoopSettings(Settings):
@@ -80,10 +92,6 @@ class LoopSettings(Settings):
         responses = self.prompts_per_step * self.samples_per_prompt
         if self.steps and self.epochs:
             raise ValueError("give --steps or --epochs, not both.")
-        if self.samples_per_prompt < 2 and self.compares_responses:
-            raise ValueError(
-                "training needs at least two samples per prompt, to compare them. Raise --samples-per-prompt."
-            )
         if self.updates_per_step > responses:
             raise ValueError(f"--updates-per-step is more than the step's {responses} responses. Lower it.")
         if responses > MOST_RESPONSES:
@@ -163,6 +171,35 @@ class TrainSettings(LearnerSettings):
 
     def __post_init__(self) -> None:
         make_objective(self.objective)  # It refuses a correction that does not suit the objective.
+        if self.is_supervised:
+            self._check_sft()
+        else:
+            self._check_rl()
+
+    @property
+    def is_supervised(self) -> bool:
+        return self.objective.objective == "sft"
+
+    def unused_by_sft(self) -> list[str]:
+        """The flags of RL that are not at their defaults. A recipe for RL has some, and `qarl eval` inherits them."""
+        names = [*_ONLY_FOR_RL, *RewardSettings.model_fields, *SamplingSettings.model_fields]
+        names += [name for name in self.fields() if name.startswith("tbpo_")]
+        values, defaults = self.values(), self.defaults()
+        return [flag(name) for name in dict.fromkeys(names) if name != "seed" and values[name] != defaults[name]]
+
+    def _check_sft(self) -> None:
+        values, defaults = self.values(), self.defaults()
+        for name in _CONTRADICT_SFT:
+            if values[name] != defaults[name]:
+                raise QarlError(f"{flag(name)} is for RL, and --objective sft samples nothing. Leave one of them out.")
+
+    def _check_rl(self) -> None:
+        if self.data.response_column:
+            raise QarlError("--response-column is for --objective sft. For RL, name the answers with --answer-column.")
+        if self.loop.samples_per_prompt < 2 and self.loop.compares_responses:
+            raise QarlError(
+                "training needs at least two samples per prompt, to compare them. Raise --samples-per-prompt."
+            )
         if self.sampler.sampler == "vllm" and self.cache.kv_cache == "int8":
             raise QarlError("vLLM cannot reproduce qarl's int8 cache. Use --kv-cache bf16, or --sampler builtin.")
         if self.sampler.sampler == "vllm" and self.episodes.user_code:

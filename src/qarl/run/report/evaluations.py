@@ -27,11 +27,12 @@ def describe_evaluations(metrics: Iterable[Row], graded_by_default: bool) -> lis
 def _describe_set(name: str, by_step: dict[int, Figures], graded_by_default: bool) -> dict[str, Any]:
     step = max(by_step)
     latest = by_step[step]
-    graded = bool(latest.get("graded", graded_by_default))
-    measure = "accuracy" if graded else "reward"
+    measure = "accuracy" if latest.get("graded", graded_by_default) else "reward"
+    if "loss" in latest:
+        measure = "loss"
     return {
         "name": name,
-        "graded": graded,
+        "graded": measure == "accuracy",
         "key": f"eval/{name}/{measure}",
         "problems": latest.get("problems"),
         "step": step,

@@ -3,6 +3,7 @@
 // `share` shows values as percentages, and `zero` starts the axis at 0.
 const CHARTS = [
   { title: "Reward", note: "Mean over the step's responses", keys: ["reward/mean"] },
+  ...(runs.some(isSupervised) ? [{ title: "Loss", note: "Mean over the step's trained tokens", keys: ["loss"] }] : []),
   ...evaluationCharts(),
   { title: "Response length", note: "Mean, in tokens", keys: ["response/length"] },
   { title: "Truncated", note: "Responses cut off at the length limit", keys: ["response/truncated"], share: true },

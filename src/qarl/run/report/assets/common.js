@@ -4,6 +4,7 @@
 
 const runs = JSON.parse(document.getElementById("runs").textContent);
 const severalRuns = runs.length > 1;
+const isSupervised = (run) => run.settings.objective === "sft";
 
 const COLOURS = ["#3b76e0", "#e8832a", "#1fa37a", "#c257b8", "#d9484d", "#8a7be6", "#a3892b", "#2aa7c4"];
 const MISSING = "–";
@@ -44,7 +45,8 @@ function runLabel(run) {
   return element("span", "label", dot(colour(runs.indexOf(run))), run.name);
 }
 
-function evaluationTitle({ graded, name }) {
+function evaluationTitle({ graded, name, key }) {
+  if (key.endsWith("/loss")) return `Loss on ${name}`;
   return `${graded ? "Accuracy" : "Mean reward"} on ${name}`;
 }
 

@@ -129,6 +129,7 @@ function showResponses() {
 
 fillMenu(find("#run"), runs.map((run) => run.name));
 find("#run").parentElement.hidden = !severalRuns;
+find("#responses").parentElement.hidden = runs.every(isSupervised);
 for (const type of ["input", "change"]) find("#controls").addEventListener(type, recordControl, true);
 addEventListener("hashchange", showResponses);
 showResponses();

@@ -14,11 +14,18 @@ function stepsFact(run) {
 function trainingFacts(run) {
   const metric = (title, key, format) => fact(title, run.metrics[key] ? format(run.metrics[key]) : MISSING);
   const firstToLast = ({ points, first, last }) => (points.length > 1 ? `${number(first)} → ${number(last)}` : number(last));
-  const facts = [
-    stepsFact(run),
+  const ofRl = [
     metric("Training reward", "reward/mean", firstToLast),
     metric("Largest mismatch", "mismatch/max_abs", ({ max }) => number(max)),
     metric("Tokens generated", "tokens/generated", ({ sum }) => whole(sum)),
+  ];
+  const ofSft = [
+    metric("Training loss", "loss", firstToLast),
+    metric("Tokens trained", "tokens/trained", ({ sum }) => whole(sum)),
+  ];
+  const facts = [
+    stepsFact(run),
+    ...(isSupervised(run) ? ofSft : ofRl),
     metric("Time in steps", "time/step", ({ sum }) => duration(sum)),
     metric("Time in evaluation", "time/eval", ({ sum }) => duration(sum)),
   ];
