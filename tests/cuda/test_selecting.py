@@ -1,7 +1,11 @@
 """Which kernels each machine gets. The GPUs here are pretended, and nothing runs on them."""
 
 import importlib.util
+import io
 import json
+import shutil
+from contextlib import redirect_stderr
+from pathlib import Path
 
 import pytest
 import torch
@@ -13,8 +17,14 @@ from qarl.errors import QarlError
 from qarl.evaluate import scheme_costs
 from qarl.kernels import select
 from qarl.kernels.cpu.backend import CpuKernels
+from qarl.kernels.reference import ReferenceKernels
 from qarl.kernels.select import select_kernels
+from qarl.model.folder import ModelFolder
+from qarl.model.footprint import model_bytes
+from qarl.model.plan import make_plan
+from qarl.model.weights import Weights
 from qarl.quant.formats import SCHEMES
+from qarl.quant.settings import QuantSettings
 from qarl.sample.policy_settings import inherited
 
 if pytest.importorskip("triton", reason="Triton is not installed").knobs.runtime.interpret:
@@ -117,6 +127,73 @@ def test_a_run_is_measured_against_the_gpus_memory(tiny_model, machine, tmp_path
     machine((9, 0), free=2**28)
     with pytest.raises(QarlError, match=r"0\.2 GiB is available"):
         qarl.train(model=model, data="arithmetic", out=tmp_path, max_new_tokens=4)
+
+
+@pytest.fixture
+def weightless_8b(tiny_model, tmp_path):
+    """Qwen3-8B's config and a tokenizer. Reading a weight would be another error."""
+    folder = shutil.copytree(tiny_model(), tmp_path / "8b", ignore=shutil.ignore_patterns("*.safetensors"))
+    configs = json.loads((Path(__file__).parents[2] / "benchmarks/paper_models.json").read_text())
+    (folder / "config.json").write_text(json.dumps(configs["Qwen/Qwen3-8B-Base"]))
+    return str(folder)
+
+
+def run_command(*words):
+    def run(model, tiny):
+        out = ["--out", f"{model}-run"] if words[0] == "train" else []
+        with redirect_stderr(io.StringIO()) as errors:
+            assert cli.main([{"MODEL": model, "TINY": tiny}.get(word, word) for word in words] + out) != 0
+        raise QarlError(errors.getvalue())
+
+    return run
+
+
+# Its layers have 6.95e9 weights, and its embedding and head 0.62e9 each.
+LOADERS = {
+    "load": (lambda model, _: qarl.load(model, device="cuda"), "this model needs at least 8.79 GiB"),
+    "Learner": (lambda model, _: qarl.Learner(model, device="cuda"), "training this model needs at least 131 GiB"),
+    "eval": (run_command("eval", "MODEL", "--data", "arithmetic", "--device", "cuda"), "at least 8.79 GiB"),
+    "eval --against": (
+        run_command("eval", "TINY", "--against", "MODEL", "--data", "arithmetic", "--device", "cuda"),
+        "at least 8.79 GiB",
+    ),
+    "mismatch": (run_command("mismatch", "MODEL", "--scheme", "w8a8", "--device", "cuda"), "at least 24 GiB"),
+    "train": (run_command("train", "--model", "MODEL", "--data", "arithmetic", "--device", "cuda"), "8.0 GiB is avail"),
+}
+
+
+@pytest.mark.parametrize("name", LOADERS)
+def test_a_card_that_is_too_old_or_too_small_is_refused_before_a_weight_is_read(
+    tiny_model, weightless_8b, machine, name
+):
+    load, too_small = LOADERS[name]
+    tiny = str(tiny_model())
+    for capability, message in [((7, 5), "Use an Ampere GPU"), ((9, 0), too_small)]:
+        machine(capability, free=8 * 2**30)
+        with pytest.raises(QarlError, match=message):
+            load(weightless_8b, tiny)
+
+
+@pytest.mark.parametrize(("family", "scheme"), [("qwen2", "w4a16"), ("llama", "w8a8"), ("qwen3_moe", "bf16")])
+def test_a_card_is_refused_only_for_memory_that_the_weights_really_take(tiny_model, family, scheme):
+    folder = ModelFolder(tiny_model(family))
+    plan = make_plan(folder.config, QuantSettings(scheme=scheme))
+    weights = Weights.quantize(folder.config, plan, ReferenceKernels(), folder)
+    tensors = [weights.embedding]
+    for linear in weights.linears.values():
+        tensors += [part for part in (linear.weight.codes, linear.weight.scales) if part is not None]
+    held = sum({tensor.data_ptr(): tensor.nbytes for tensor in tensors}.values())
+    assert 0.95 * held < model_bytes(folder.config, plan) <= held
+
+
+def test_a_card_that_holds_4_bits_but_not_the_model_that_calibrates_them_is_told_so(tiny_model, monkeypatch, tmp_path):
+    monkeypatch.setenv("QARL_CACHE", str(tmp_path))
+    config = ModelFolder(tiny_model()).config
+    just_enough = model_bytes(config, make_plan(config, QuantSettings(scheme="w4a16")))
+    monkeypatch.setattr(CpuKernels, "free_memory", lambda _: just_enough)
+    with pytest.raises(QarlError, match=r"calibrating this model .* Use --calibration none"):
+        qarl.load(tiny_model(), "w4a16", device="cpu")
+    qarl.load(tiny_model(), "w4a16", device="cpu", calibration="none")
 
 
 def test_a_run_folder_does_not_pass_its_device_on(monkeypatch, tmp_path):

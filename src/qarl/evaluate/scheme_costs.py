@@ -19,6 +19,7 @@ from qarl.learn.mismatch import measure_gap
 from qarl.learn.settings import UpdateSettings
 from qarl.model.calibration import UNCALIBRATED, Calibration
 from qarl.model.folder import ModelFolder
+from qarl.model.footprint import model_bytes, require_room
 from qarl.model.layers import Moe
 from qarl.model.packing import micro_batches, response_states, response_tokens
 from qarl.model.plan import Plan, bf16_plan, make_plan
@@ -120,6 +121,9 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
         plans[name] = make_plan(folder.config, QuantSettings.taken_from(settings.quant, scheme=name))
         schemes_in_use |= set(plans[name].values())
     kernels = select_kernels(settings.hardware.device, schemes_in_use)
+    largest = max(model_bytes(folder.config, plan) for plan in plans.values())
+    needed = largest + model_bytes(folder.config, bf16_plan(folder.config))
+    require_room(kernels, needed, "comparing a scheme with bf16", "a smaller model")
     prompts = _draw_prompts(problems, folder, settings)
 
     comparison = _Comparison(folder, kernels, prompts, settings)

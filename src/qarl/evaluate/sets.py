@@ -14,7 +14,9 @@ from qarl.errors import QarlError
 from qarl.evaluate.grading import Encoded, Evaluation, episode_figures, grade_rollouts
 from qarl.evaluate.paired import paired_difference
 from qarl.evaluate.settings import EvalSetSettings
+from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
+from qarl.model.footprint import require_room_to_sample
 from qarl.model.plan import make_plan
 from qarl.records import Rollout
 from qarl.rewards.rewarder import Rewarder
@@ -37,7 +39,8 @@ class _Candidate:
     def __init__(self, model: str, settings: EvalSetSettings, sets: dict[str, ProblemSet], host: Host | None) -> None:
         self.settings = settings
         self.folder = folder = ModelFolder(model)
-        make_plan(folder.config, settings.quant)
+        plan = make_plan(folder.config, settings.quant)
+        require_room_to_sample(folder.config, plan, select_kernels(settings.hardware.device, plan.values()))
         room = prompt_room(folder.config.max_positions, settings.sampling.max_new_tokens)
         self.episodes = Episodes(host, folder, settings.prompts) if host else None
         self.sets = {}

@@ -9,7 +9,9 @@ from qarl.distributed.ranks import Ranks
 from qarl.kernels.select import select_kernels
 from qarl.learn.optimizer import Optimizer
 from qarl.learn.settings import LearnerSettings
+from qarl.model.config import ModelConfig
 from qarl.model.folder import ModelFolder
+from qarl.model.footprint import model_bytes, require_room
 from qarl.model.masters import Adapters, Masters
 from qarl.model.plan import Plan, bf16_plan, make_plan
 from qarl.model.transformer import Transformer
@@ -35,6 +37,8 @@ class LearnerState:
         self._learner_cache: CacheName = self._sampler_cache if update.learner == "aligned" else "bf16"
         self._kernels = kernels = select_kernels(settings.hardware.device, self._sampler_plan.values(), update.backward)
         self._models: tuple[Transformer, Transformer] | None = None
+        needed = model_bytes(folder.config, self._sampler_plan) + _trained_bytes(folder.config, settings) / ranks.size
+        require_room(kernels, needed, "training this model", "--lora-rank, --optimizer muon, more ranks", ranks)
         self.calibration = find_calibration(folder, settings.quant, kernels, run, ranks)
 
         self.masters: Masters | Adapters
@@ -105,3 +109,12 @@ class LearnerState:
     def _quantize(self, plan: Plan) -> Weights:
         config = self.folder.config
         return Weights.quantize(config, plan, self._kernels, self.masters, self.version, self.ranks, self.calibration)
+
+
+def _trained_bytes(config: ModelConfig, settings: LearnerSettings) -> float:
+    """The least that the masters, their gradients and the optimizer's state take, over all ranks."""
+    lora_rank = settings.update.lora_rank
+    num_trained = sum(map(math.prod, config.trained_shapes(lora_rank).values()))
+    num_frozen = sum(map(math.prod, config.shapes.values())) if lora_rank else 0
+    moments = 2 if settings.optimizer.optimizer == "muon" else 8
+    return (8 + moments) * num_trained + config.stored_bytes * num_frozen

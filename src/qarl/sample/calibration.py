@@ -19,6 +19,7 @@ from qarl.kernels.protocol import Kernels
 from qarl.model.calibration import GIVEN_SCALES, Calibration
 from qarl.model.config import ModelConfig
 from qarl.model.folder import ModelFolder
+from qarl.model.footprint import model_bytes, require_room
 from qarl.model.plan import Plan, make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
@@ -135,6 +136,7 @@ def _write_texts(folder: ModelFolder, plan: Plan, kernels: Kernels) -> list[list
     length = min(math.ceil(num_tokens / len(prompts)), room)
     sampling = Sampling.parse({"max_new_tokens": length, "ignore_eos": True})
     writer_plan = make_plan(config, QuantSettings.parse({"scheme": "w8a8", "head_scheme": "w8a8"}))
+    require_room(kernels, model_bytes(config, writer_plan), "calibrating this model", "--calibration none")
     model = Transformer(Weights.quantize(config, writer_plan, kernels, folder))
     engine = EngineSettings.parse({"cuda_graphs": False})
     rollouts = generate(model, None, engine, prompts, sampling)

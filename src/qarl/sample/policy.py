@@ -17,6 +17,7 @@ from qarl.episodes.settings import MAX_OBSERVATION_CHARS, EpisodeSettings, under
 from qarl.errors import QarlError
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
+from qarl.model.footprint import require_room_to_sample
 from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
@@ -44,6 +45,7 @@ class Policy:
         _ = folder.tokenizer  # A damaged one is reported before the weights are read.
         plan = make_plan(folder.config, settings.quant)
         kernels = select_kernels(settings.hardware.device, plan.values())
+        require_room_to_sample(folder.config, plan, kernels)
         calibration = find_calibration(folder, settings.quant, kernels)
         weights = Weights.quantize(folder.config, plan, kernels, folder, calibration=calibration)
         model = Transformer(weights, kv_cache=settings.cache.kv_cache)

@@ -14,7 +14,8 @@ from qarl.kernels.cores import memory_limit
 from qarl.kernels.lm_head import LOGITS_KEPT, LOGITS_PER_CHUNK
 from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig, block_of
-from qarl.model.plan import Plan, bf16_plan, make_plan
+from qarl.model.footprint import packed_bytes
+from qarl.model.plan import bf16_plan, make_plan
 from qarl.model.specs import LayerSpec, MoeSpec, Shape
 from qarl.quant.formats import CACHE_FORMATS
 from qarl.records import PAGE_SIZE, pages_for
@@ -109,17 +110,6 @@ def muon_shapes(config: ModelConfig, settings: TrainSettings) -> list[Shape]:
     if settings.update.lora_rank:
         return list(config.trained_shapes(settings.update.lora_rank).values())
     return list(config.projections.values())
-
-
-def packed_bytes(config: ModelConfig, plan: Plan) -> float:
-    """The size of the codes, and of the bf16 scales of groups. Those of whole rows are too few to count."""
-    total = 0.0
-    for name, scheme in plan.items():
-        bytes_per_weight = scheme.weights.bits / 8
-        if scheme.group:
-            bytes_per_weight += 2 / scheme.group
-        total += math.prod(config.shapes[f"{name}.weight"]) * bytes_per_weight
-    return total
 
 
 def _quantized_bytes(config: ModelConfig, settings: TrainSettings, ranks: int) -> float:

@@ -3,10 +3,11 @@
 import math
 
 from qarl.model.config import EMBEDDING, ModelConfig
+from qarl.model.footprint import packed_bytes
 from qarl.model.packing import micro_batches
 from qarl.model.plan import Plan, bf16_plan, make_plan
 from qarl.records import Sequence
-from qarl.training.memory import count_weights, muon_shapes, packed_bytes
+from qarl.training.memory import count_weights, muon_shapes
 from qarl.training.settings import TrainSettings
 
 
