@@ -9,12 +9,13 @@ VERL_VENV ?= $(VENV)-verl
 VLLM_VENV ?= $(VENV)-vllm
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
 KERNEL_SUITE := $(addprefix tests/,kernels/test_gemm.py kernels/test_instruction_sets.py kernels/test_attention.py kernels/test_rowwise.py test_exactness.py)
+CARD_KIT := chardet chartkick clevercsv cloudpickle hypothesis loky platformdirs psutil pydantic pytest tomli-w xxhash
 # Test files run side by side, so their idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile
 # The tests again, on the GPU kernels under Triton's interpreter. Triton exists only on Linux.
 INTERPRETED := $(if $(filter Linux,$(shell uname)),QARL_KERNELS=triton TRITON_INTERPRET=1 $(PYTEST),@true)
 
-.PHONY: quickstart setup test test-slow test-emulated test-gpu test-integration test-ranks test-verl test-vllm lint generated bench
+.PHONY: quickstart setup test test-slow test-emulated test-gpu test-integration test-ranks test-verl test-vllm lint generated bench card-kit
 
 quickstart: $(VENV)/.installed
 	$(BIN)/qarl train quickstart
@@ -70,6 +71,13 @@ generated: setup
 bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.peers.prepare
 	$(BIN)/python -m benchmarks.run $(ARGS)
+
+# What benchmarks/card.sh needs beyond torch, Triton and transformers, for Python 3.12 on x86-64. See docs/gpu.md.
+card-kit:
+	rm -rf build/card
+	$(PYTHON) -m pip install --quiet --no-warn-conflicts --no-compile --target build/card --only-binary :all: --python-version 3.12 \
+		--platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 $(CARD_KIT)
+	@du -sh build/card
 
 $(VENV)/.installed: $(NATIVE) | $(BIN)/pip
 	$(call install,.)
