@@ -1,7 +1,7 @@
-"""Whether a calibrated low-bit policy learns as well as bf16, and which of TBPO's bands learns better.
+"""Whether a calibrated low-bit policy learns as well as bf16, and which band and backward learn better.
 
-Learning: the quickstart, in each scheme and with each band. Dropping: a few steps of four updates with a coin toss as
-the reward, so that every response is trained, at a rate that barely moves the policy and at one that moves it far.
+Learning: the quickstart, in each arm. Dropping: a few steps of four updates with a coin toss as the reward, so that
+every response is trained, at a rate that barely moves the policy and at one that moves it far.
 """
 
 from collections.abc import Iterator
@@ -16,13 +16,14 @@ SEEDS = (0, 1, 2)
 ACCURACY = "eval/arithmetic/accuracy"
 STILL_AND_MOVING = (1e-7, 3e-4)
 ARMS = {
-    "bf16": ("bf16", "the recipe's"),
-    "w8a8": ("w8a8", "the recipe's"),
-    "w4a16": ("w4a16", "the recipe's"),
-    "w8a8-auto": ("w8a8", "auto"),
-    "w8a8-fixed": ("w8a8", "fixed"),
+    "bf16": ("bf16", "the recipe's", "float"),
+    "w8a8": ("w8a8", "the recipe's", "float"),
+    "w4a16": ("w4a16", "the recipe's", "float"),
+    "w8a8-auto": ("w8a8", "auto", "auto"),
+    "w8a8-fixed": ("w8a8", "fixed", "auto"),
+    "w8a8-backward": ("w8a8", "the recipe's", "auto"),
 }
-"""Each arm's scheme and band."""
+"""Each arm's scheme, band and backward."""
 
 
 def plan() -> Iterator[Job]:
@@ -43,8 +44,8 @@ def dropping_name(band: str, rate: float) -> str:
 
 
 def _learning(arm: str, seed: int) -> Result:
-    scheme, band = ARMS[arm]
-    return _quickstart(learning_name(arm, seed), band, scheme=scheme, seed=seed)
+    scheme, band, backward = ARMS[arm]
+    return _quickstart(learning_name(arm, seed), band, scheme=scheme, backward=backward, seed=seed)
 
 
 def _dropping(band: str, rate: float) -> Result:
@@ -52,13 +53,13 @@ def _dropping(band: str, rate: float) -> Result:
         return [float(sum(ids) % 2) for ids in completion_ids]
 
     settings = {"lr": rate, "steps": 2, "updates_per_step": 4, "reward": coin_toss, "eval_data": None}
-    return _quickstart(dropping_name(band, rate), band, **settings)
+    return _quickstart(dropping_name(band, rate), band, backward="float", **settings)
 
 
 def _quickstart(name: str, band: str, **settings: Any) -> Result:
     if band in ("auto", "fixed"):
         settings["tbpo_band"] = band
         settings |= {f"tbpo_{side}": bound for side, bound in PAPER.items()}
-    curves = train(name, "quickstart", calibration="auto", **settings)
+    curves = train(name, "quickstart", calibration="auto", kv_cache="bf16", **settings)
     discard(name)
     return curves

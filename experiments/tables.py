@@ -134,18 +134,18 @@ def _word_problems() -> Rows:
 
 
 def _low_bit() -> Rows:
-    yield ["scheme", "band", "before", "after", "each seed", "dropped in the second update", "largest mismatch"]
-    for arm, (scheme, band_name) in low_bit.ARMS.items():
+    yield ["scheme", "band", "backward", "before", "after", "each seed", "dropped later", "largest mismatch"]
+    for arm, (scheme, band_name, backward) in low_bit.ARMS.items():
         runs = [run for seed in low_bit.SEEDS if (run := result(low_bit.learning_name(arm, seed)))]
         if not runs:
-            yield [f"`{scheme}`", band_name, MISSING]
+            yield [f"`{scheme}`", band_name, backward, MISSING]
             continue
         before, after = ([100 * run[low_bit.ACCURACY][end][1] for run in runs] for end in (0, -1))
         dropped = [share for run in runs for share in run["band/dropped_later"] if share is not None]
         mismatch = max(gap or 0 for run in runs for gap in run["mismatch/max_abs"])
         each = ", ".join(f"{value:.1f}" for value in after)
         figures = [f"{fmean(before):.1f}", f"**{fmean(after):.1f}**", each, f"{fmean(dropped):.0%}", f"{mismatch:g}"]
-        yield [f"`{scheme}`", band_name, *figures]
+        yield [f"`{scheme}`", band_name, backward, *figures]
 
 
 def _auto_band() -> Rows:
