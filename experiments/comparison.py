@@ -16,8 +16,9 @@ from experiments.measure import Row, discard, model_of, problems, score, train
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT = {"system_prompt": "Be brief."}
-# The comparison is of the paper's methods, which round to nearest.
-PLAIN = {"calibration": "none"}
+# The comparison is of the paper's methods, which round to nearest and keep a bf16 cache.
+PLAIN_POLICY = {"calibration": "none", "kv_cache": "bf16"}
+PLAIN = PLAIN_POLICY | {"tbpo_band": "fixed", "backward": "float"}
 MAX_NEW_TOKENS = 16
 SHARED = {"steps": 20, "prompts_per_step": 8, "samples_per_prompt": 8, "updates_per_step": 2}
 SCHEMES: dict[str, dict[str, Any]] = {"bf16": {"scheme": "bf16"}, "w4a16": {"scheme": "w4a16", "group_size": 32}}
@@ -81,7 +82,8 @@ def trained(name: str, **settings: Any) -> Result:
 
 
 def scored(model: Any, scheme: str, part: str, samples: int) -> Result:
-    return score(qarl.load(model, **SCHEMES[scheme], **PLAIN, **PROMPT), _problems()[part], samples, MAX_NEW_TOKENS)
+    policy = qarl.load(model, **SCHEMES[scheme], **PLAIN_POLICY, **PROMPT)
+    return score(policy, _problems()[part], samples, MAX_NEW_TOKENS)
 
 
 def tested(model: Any) -> Result:

@@ -17,6 +17,7 @@ from pathlib import Path
 from statistics import fmean
 
 import qarl
+from experiments.comparison import PLAIN, PLAIN_POLICY
 from experiments.jobs import WORK, Job, Result, result
 from experiments.measure import Row, model_of, problems, rounded, train
 
@@ -72,7 +73,7 @@ def _problems(where: str) -> list[Row]:
 
 
 def _run() -> Result:
-    return train(RUN, "word-problems", data=_mawps(), calibration="none")
+    return train(RUN, "word-problems", data=_mawps(), **PLAIN)
 
 
 def _kinds() -> Result:
@@ -87,7 +88,7 @@ def _control(who: str, where: str) -> Result:
     if who == "trained" and not model_of(RUN).exists():
         _run()
     model = model_of(RUN) if who == "trained" else RECIPE["model"]
-    policy = qarl.load(model, RECIPE["scheme"], calibration="none", system_prompt=SYSTEM_PROMPTS[who])
+    policy = qarl.load(model, RECIPE["scheme"], system_prompt=SYSTEM_PROMPTS[who], **PLAIN_POLICY)
     rollouts = policy.generate([row["prompt"] for row in rows], samples=1, max_new_tokens=LONG, temperature=0)
     decode, limit = (
         partial(AutoTokenizer.from_pretrained(model).decode, skip_special_tokens=True),
