@@ -76,13 +76,14 @@ def test_an_environment_that_always_fails_ends_the_run_with_its_reason(agent, tm
 
 @pytest.mark.slow
 def test_eval_plays_a_runs_episodes_only_when_their_code_is_named(agent, tmp_path, capsys):
-    data = str(write_rows(tmp_path / "games.jsonl", GAMES))
+    data = str(write_rows(tmp_path / "games.jsonl", [game | {"prompt": "Play."} for game in GAMES]))
     run = qarl.train(**PARITY | {"steps": 1}, model=agent, eval_data=data, out=tmp_path / "run")
     assert main(["eval", str(run.path)]) == 2
     assert "never run unasked" in capsys.readouterr().err
     assert main(["eval", str(run.path), "--environment", PARITY["environment"], "--json"]) == 0
     figures = json.loads(capsys.readouterr().out)["sets"]["games"]
-    assert (figures["turns"], figures["calls"]) == (3, 12)
+    assert (figures["problems"], figures["turns"], figures["calls"]) == (4, 3, 12)
+    assert "eval/games/gain" in run.metrics[-1]
     assert figures["reward"]["mean"] == run.metrics[-1]["eval/games/reward"]
 
 

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.evaluate.accuracy import Summary, summarize
-from qarl.evaluate.paired import Scores, by_problem, problem_key
+from qarl.evaluate.paired import Scores, by_problem, problem_key, row_hash
 from qarl.records import Problem, Rollout
 from qarl.rewards.rewarder import Rewarder, Rewards
 
@@ -24,7 +24,7 @@ class Evaluation:
     summary: Summary
 
     def scores(self, by_accuracy: bool) -> Scores:
-        keys = [problem_key(problem.prompt, problem.answer) for problem in self.problems]
+        keys = list(map(_key, self.problems, self.rollouts))
         return by_problem(keys, self.rewards.correct if by_accuracy else self.rewards.total)
 
 
@@ -39,8 +39,9 @@ def grade_rollouts(
     rewards = rewarder.collect(ranks.gather(pending.settled()))
 
     correct = [rewards.correct[start : start + samples] for start in range(0, len(repeated), samples)]
-    keys = [problem_key(problem.prompt, problem.answer) for problem, _ in problems]
-    return Evaluation(repeated, ranks.join(rollouts), rewards, summarize(correct, keys))
+    all_rollouts = ranks.join(rollouts)
+    keys = list(map(_key, repeated[::samples], all_rollouts[::samples]))
+    return Evaluation(repeated, all_rollouts, rewards, summarize(correct, keys))
 
 
 def episode_figures(rollouts: list[Rollout]) -> dict[str, float]:
@@ -55,3 +56,7 @@ def episode_figures(rollouts: list[Rollout]) -> dict[str, float]:
         "cut_observations": sum(log.cut_observations for log in logs),
         "failures": sum(log.failure is not None for log in logs),
     }
+
+
+def _key(problem: Problem, rollout: Rollout) -> str:
+    return problem_key(problem.prompt, problem.answer, row_hash(problem) if rollout.episode else None)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from qarl.evaluate.accuracy import Z_95
-from qarl.records import Prompt
+from qarl.records import Problem, Prompt
+from qarl.run.identity import digest
 
 Scores = dict[str, list[float]]
 """The scores of each problem's responses, by `problem_key`."""
@@ -24,9 +25,14 @@ class Difference:
     problems: int
 
 
-def problem_key(prompt: Prompt, answer: str | None) -> str:
+def problem_key(prompt: Prompt, answer: str | None, row_hash: str | None = None) -> str:
     """Equal for the rows of a set that repeats a problem."""
-    return json.dumps([prompt, answer], sort_keys=True)
+    return json.dumps([prompt, answer, row_hash], sort_keys=True)
+
+
+def row_hash(problem: Problem) -> str:
+    """Tells episodes' problems apart: games with one prompt may differ in the columns that the environment reads."""
+    return digest([json.dumps(problem.columns, sort_keys=True).encode()])[:12]
 
 
 def by_problem(keys: Iterable[str], scores: Iterable[float | None]) -> Scores:

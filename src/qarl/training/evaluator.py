@@ -108,7 +108,7 @@ def _figures(evaluation: Evaluation, before: list[Row]) -> Row:
 
 
 def _logged_scores(rows: list[Row], by_accuracy: bool) -> Scores:
-    keys = [problem_key(row["prompt"], row["answer"]) for row in rows]
+    keys = [problem_key(row["prompt"], row["answer"], row.get("row_hash")) for row in rows]
     return by_problem(keys, [row["correct" if by_accuracy else "reward"] for row in rows])
 
 

@@ -6,6 +6,7 @@ from statistics import fmean
 from torch import Tensor
 
 from qarl.evaluate.grading import episode_figures
+from qarl.evaluate.paired import row_hash
 from qarl.learn.learner import Metrics
 from qarl.records import EpisodeLog, Problem, Rollout
 from qarl.rewards.rewarder import Rewards
@@ -102,7 +103,7 @@ def response_rows(
         if with_tokens:
             row.update(prompt_ids=rollout.prompt_ids, token_ids=rollout.token_ids, logprobs=rollout.logprobs)
         if rollout.episode:
-            row.update(messages=rollout.messages, **_episode_fields(rollout.episode))
+            row.update(messages=rollout.messages, row_hash=row_hash(problem), **_episode_fields(rollout.episode))
             if with_tokens:
                 row.update(mask=rollout.mask)
         rows.append(row)
