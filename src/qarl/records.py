@@ -101,6 +101,11 @@ class Rollout(Sequence):
         if not self.raw_text:
             object.__setattr__(self, "raw_text", self.text)
 
+    @property
+    def failure(self) -> str | None:
+        """Why its episode was lost, if it was."""
+        return self.episode.failure if self.episode else None
+
 
 @dataclass(frozen=True)
 class Segment:

@@ -126,12 +126,12 @@ def test_each_fault_costs_its_own_episode(policy, capfd):
         rows, samples=1, max_new_tokens=3, environment_factory=worlds.Faulty, max_turns=2, reward_timeout=2
     )
     for rollout, reason in zip(failed, reasons.values(), strict=True):
-        assert reason in rollout.episode.failure
+        assert reason in rollout.failure
         assert rollout.reward is None
         assert any(rollout.mask)
     # Even when cut, the long observation outgrows the context. The episode ends, and keeps its reward.
     assert (long.episode.cut_observations, long.finished, long.reward, len(long.token_ids)) == (1, False, 1, 3)
-    assert (sound.episode.failure, sound.episode.turn_lengths) == (None, [3, 3])
+    assert (sound.failure, sound.episode.turn_lengths) == (None, [3, 3])
     out, err = capfd.readouterr()
     assert not out
     assert "\x1b" not in err

@@ -61,7 +61,7 @@ def test_a_trl_environment_rewards_itself_and_rewards_see_its_state(agent, tmp_p
 def test_failed_episodes_are_counted_and_lose_no_step(agent, tmp_path):
     data = [{"prompt": f"Go {fault}", "fault": fault, "answer": "A"} for fault in ("reset", "exit", "none")]
     settings = PARITY | {"data": data, "environment": None, "prompts_per_step": 1, "steps": 3, "reward": "choice"}
-    run = qarl.train(**settings, environment_factory=worlds.Faulty, model=agent, out=tmp_path)
+    run = qarl.train(**settings, environment_factory=worlds.Faulty, truncated="zero", model=agent, out=tmp_path)
     assert sorted(row["episode/failures"] for row in run.metrics) == [0, 4, 4]
     for row in responses(run.path):
         assert (row["reward"] is None) == (row["failure"] is not None) == (row["prompt"] != "Go none")

@@ -145,6 +145,8 @@ class Process:
             return None
         try:
             exit_code = self._host.worker.call("stop", self._pid, seconds=_START_SECONDS)
+        except QarlError:
+            return None  # The host was closed first, which ended the process.
         finally:
             self.connection.close()
             os.close(self.output)

@@ -138,7 +138,7 @@ class Rewarder:
         for problem, rollout in zip(problems, rollouts, strict=True):
             longest_turn = max(rollout.episode.turn_lengths) if rollout.episode else len(rollout.token_ids)
             penalties.append(self._length_penalty(longest_turn, max_new_tokens))
-            if not _failure_of(rollout):
+            if not rollout.failure:
                 responses.append(_response(problem, rollout))
         batch = Batch(responses, self._trainer_state(step), column_names(problems))
         outcomes = {}
@@ -232,9 +232,7 @@ def _response(problem: Problem, rollout: Rollout) -> Response:
 
 def _failure_of(rollout: Rollout) -> Failure | None:
     """An episode that failed is not scored: this is its outcome under every reward."""
-    if rollout.episode and rollout.episode.failure:
-        return Failure(rollout.episode.failure, of_episode=True)
-    return None
+    return Failure(rollout.failure, of_episode=True) if rollout.failure else None
 
 
 def _wait(outcomes: Sequence[PendingOutcome]) -> list[Outcome]:

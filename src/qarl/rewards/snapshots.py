@@ -24,7 +24,8 @@ class Snapshot:
         # Loading the user's file makes its classes importable.
         if self.source and self.module not in sys.modules:
             load_function(self.source)
-        instance = object.__new__(cloudpickle.loads(self.pickled_class))
+        cls = cloudpickle.loads(self.pickled_class)
+        instance = cls.__new__(cls)
         for name, pickled in self.attributes.items():
             with contextlib.suppress(Exception):
                 object.__setattr__(instance, name, cloudpickle.loads(pickled))

@@ -61,7 +61,7 @@ class Episodes:
                     episode = Episode(self._rules, problems[index], prompts[index], sampling.max_new_tokens, seed)
                     player.add(_Playing(episode.play(), index, sample))
                 for playing, rollout in player.step():
-                    self._warn_of_failure(rollout)
+                    self._warn_of_failure(rollout.failure)
                     group = groups[playing.prompt_index]
                     group[playing.sample_index] = rollout
                     if len(group) == sampling.samples:
@@ -71,8 +71,7 @@ class Episodes:
             for playing in player.playing:
                 playing.moves.close()
 
-    def _warn_of_failure(self, rollout: Rollout) -> None:
-        failure = rollout.episode and rollout.episode.failure
+    def _warn_of_failure(self, failure: str | None) -> None:
         if failure and failure not in self._warned_of and len(self._warned_of) < _MOST_WARNINGS:
             self._warned_of.add(failure)
             logger.warning(

@@ -4,6 +4,7 @@ from statistics import fmean
 
 from qarl.evaluate.grading import Encoded, Evaluation, episode_figures, grade_rollouts
 from qarl.evaluate.paired import Scores, by_problem, paired_difference, problem_key
+from qarl.records import Rollout
 from qarl.rewards.rewarder import Rewarder
 from qarl.run.folder import RunFolder
 from qarl.run.logs import Row
@@ -117,6 +118,16 @@ def _examples(evaluation: Evaluation, samples: int) -> list[Row]:
     examples = []
     for index in range(0, len(evaluation.rollouts), samples)[:_EXAMPLES]:
         prompt = evaluation.problems[index].prompt
-        response = evaluation.rollouts[index].text
+        response = _in_brief(evaluation.rollouts[index])
         examples.append({"prompt": prompt, "response": response, "correct": evaluation.rewards.correct[index]})
     return examples
+
+
+def _in_brief(rollout: Rollout) -> str:
+    """The response. For an episode, every message after the prompt, with what the model was told in brackets."""
+    if rollout.episode is None:
+        return rollout.text
+    parts = []
+    for message in rollout.messages[rollout.episode.prompt_messages :]:
+        parts.append(message["content"] if message["role"] == "assistant" else f"[{message['content']}]")
+    return " ".join(parts)

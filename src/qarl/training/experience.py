@@ -112,7 +112,8 @@ class Experience:
 
     def _after_truncation(self, graded: Rewards) -> Tensor:
         rewards = torch.tensor(graded.total, dtype=torch.float64)
-        finished = torch.tensor([rollout.finished for rollout in self.rollouts])
+        # A failed episode has no reward, and must not get one for being cut off.
+        finished = torch.tensor([rollout.finished or bool(rollout.failure) for rollout in self.rollouts])
         if self._settings.truncated == "zero":
             penalties = rewards.new_tensor(graded.penalties)
             rewards = rewards.where(finished, 0.0 - penalties)
