@@ -1,6 +1,7 @@
 """Episodes in `train` and `eval`."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 from statistics import fmean
@@ -12,8 +13,8 @@ from training.runs import SHORT, metrics, outcome, responses, write_rows
 
 import qarl
 from qarl.cli import main
-from qarl.data.tasks import treasure_hunts
-from qarl.episodes.bundled import TreasureHunt
+from qarl.data.tasks import products, treasure_hunts
+from qarl.episodes.bundled import TreasureHunt, calculator, states_answer
 
 WORLDS = Path(worlds.__file__)
 GAMES = [{"prompt": f"Game {number}", "start": number} for number in range(4)]
@@ -115,3 +116,14 @@ def test_a_hunt_is_won_only_by_following_its_clues_and_held_out_places_are_new()
     assert ([step["done"] for step in steps], sum(step["reward"] for step in steps)) == ([False, False, True], 1)
     game.reset(**row)
     assert game.step(f"{trail[0]} or {decoys[0]}") == {"observations": [], "reward": 0, "done": True}
+
+
+def test_the_calculator_solves_its_recipes_problems_and_runs_no_code():
+    assert not {row["prompt"] for row in products(held_out=True)} & {row["prompt"] for row in products(held_out=False)}
+    for row in products(held_out=True):
+        each, count = re.findall(r"\d+", row["prompt"])
+        product = calculator(f"{each} * {count}")
+        assert states_answer(f"There are {product:,} in {count} bags.", row["answer"])["acc"] == 1
+        assert states_answer(f"{product} or {product + 1}", row["answer"])["acc"] == 0
+    with pytest.raises(ValueError, match="two whole numbers"):
+        calculator("len('a')")

@@ -10,12 +10,12 @@ from qarl.data.hub import SPLITS, choose_split, load_split
 from qarl.data.readers.data_file import open_file
 from qarl.data.readers.formats import has_file_suffix, read_file
 from qarl.data.rows import Row, make_row
-from qarl.data.tasks import treasure_hunts
+from qarl.data.tasks import products, treasure_hunts
 from qarl.errors import QarlError
 
 Source = str | Iterable[Any]
 
-_BUILT_IN = {"arithmetic": arithmetic, "treasure-hunts": treasure_hunts}
+_BUILT_IN = {"arithmetic": arithmetic, "products": products, "treasure-hunts": treasure_hunts}
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 

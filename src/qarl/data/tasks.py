@@ -1,6 +1,7 @@
 """The problems of the bundled recipes with episodes. Each split is the same for every seed."""
 
 import random
+from itertools import combinations
 from typing import Any
 
 _PLACES = (
@@ -15,6 +16,10 @@ _CLUES = (
     "Search the {place}. The {decoy} is empty. Which place?",
 )
 _TRAIL_LENGTH = 3
+
+_CONTAINERS = ("crate", "bag", "bin", "jar", "sack", "barrel")
+_CONTENTS = ("nails", "beads", "seeds", "coins", "screws", "buttons")
+
 _TRAINING_PROBLEMS = 1000
 _HELD_OUT_PROBLEMS = 100
 
@@ -32,3 +37,16 @@ def treasure_hunts(held_out: bool) -> list[dict[str, Any]]:
             clues.append(rng.choice(_CLUES).format(place=place, decoy=decoy))
         rows.append({"prompt": clues[0], "extra_info": {"trail": trail, "decoys": decoys, "clues": clues}})
     return rows
+
+
+def products(held_out: bool) -> list[dict[str, Any]]:
+    """Word problems that multiply two numbers of three digits. No pair of numbers is in both splits."""
+    rng = random.Random(0)
+    pairs = rng.sample(list(combinations(range(101, 1000), 2)), _HELD_OUT_PROBLEMS + _TRAINING_PROBLEMS)
+    rows = []
+    for pair in pairs:
+        each, count = rng.sample(pair, 2)
+        container, contents = rng.choice(_CONTAINERS), rng.choice(_CONTENTS)
+        prompt = f"A {container} holds {each} {contents}. How many {contents} are in {count} {container}s?"
+        rows.append({"prompt": prompt, "answer": str(each * count)})
+    return rows[:_HELD_OUT_PROBLEMS] if held_out else rows[_HELD_OUT_PROBLEMS:]

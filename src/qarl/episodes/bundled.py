@@ -1,4 +1,4 @@
-"""The environment and the tool of the bundled recipes. Their problems are in `qarl.data.tasks`."""
+"""The environment, the tool and the reward of the bundled recipes. Their problems are in `qarl.data.tasks`."""
 
 import operator
 import re
@@ -40,3 +40,10 @@ def calculator(expression: str) -> float:
         raise ValueError("Give two whole numbers and one of + - * / between them.")
     left, sign, right = match.groups()
     return _OPERATIONS[sign](int(left), int(right))
+
+
+def states_answer(solution_str: str, ground_truth: str) -> dict[str, float]:
+    """Whether the answer is the largest number in the last turn. Unlike the math grader, it ignores their order."""
+    numbers = re.findall(r"\d{1,30}", solution_str.replace(",", ""))
+    is_right = max(map(int, numbers), default=None) == int(ground_truth)
+    return {"score": float(is_right), "acc": float(is_right)}
