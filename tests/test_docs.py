@@ -19,6 +19,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from episodes import agents
 from markdown_it import MarkdownIt
 from training.runs import HELD_OUT, metrics, train
 
@@ -105,6 +106,8 @@ def stand_ins(tiny_model, tmp_path, monkeypatch):
 
     def download(name, *_, **__):
         assert not name.startswith("runs/"), f"no example has made {name}"
+        if "granite-4" in name:  # Its examples call tools.
+            return agents.save(tmp_path / "agent", max_position_embeddings=8192)
         return tiny_model(max_position_embeddings=8192)
 
     monkeypatch.setattr(Settings, "parse", classmethod(cut_short))

@@ -97,6 +97,14 @@ def test_two_ranks_play_the_episodes_of_one(agent, tmp_path):
     assert metrics(tmp_path / "two")[-1]["mismatch/max_abs"] == 0
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("recipe", ["treasure-hunt", "calculator"])
+def test_a_bundled_recipe_plays_its_episodes(recipe, agent, tmp_path):
+    run = qarl.train(recipe, model=agent, out=tmp_path, steps=1, prompts_per_step=1, eval_data=[])
+    assert run.metrics[0]["episode/calls"] > 0
+    assert run.metrics[0]["episode/failures"] == run.metrics[0]["reward/failures"] == 0
+
+
 def test_vllm_refuses_episodes_at_the_start(tmp_path):
     with pytest.raises(qarl.QarlError, match="cannot play episodes"):
         qarl.train(**PARITY, model="any", out=tmp_path, sampler="vllm", vllm_url="http://localhost:1")
