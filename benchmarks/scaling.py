@@ -17,30 +17,36 @@ from benchmarks.peers.common import peak_memory_gib
 from qarl.data.prompts import encode_prompt
 from qarl.model.families import read_config
 from qarl.model.folder import ModelFolder
-from qarl.training.memory import GIB, estimate
+from qarl.training.memory import GIB, estimate, settle_gradient_sync
 from qarl.training.recipes import resolve
 from qarl.training.traffic import traffic
 
-GPUS = (1, 8, 64)
+GPUS = (1, 8, 16, 64)
+# What an 80 GB card has.
+CAPACITY = 79 * GIB
 PROBLEMS = [{"question": f"What is {n} + {n}?", "answer": str(2 * n)} for n in range(10, 22)]
 STEP = {"model": workloads.MODEL, "steps": 2, "prompts_per_step": 6, "samples_per_prompt": 4, "max_new_tokens": 8}
+STEP |= {"gradient_sync": "micro-batch"}
 CASES = [("w8a8", "adamw", 1), ("w8a8", "adamw", 2), ("w8a8", "adamw", 3), ("w4a16", "muon", 3)]
 
 
 def calculated() -> str:
     lines = [
-        "| model | GPUs | masters, gradients, optimizer | quantized replica | peak | codes sent | gradients sent | Muon sent |",  # noqa: E501
-        "|---|---|---|---|---|---|---|---|",
+        "| model | GPUs | masters, gradients, optimizer | quantized replica | peak | codes sent | gradients sent | Muon sent | gradient sync |",  # noqa: E501
+        "|---|---|---|---|---|---|---|---|---|",
     ]
     for name, raw in json.loads(Path(__file__).with_name("paper_models.json").read_text()).items():
         short = name.rpartition("/")[2]
-        config, settings = read_config(raw), resolve(short.lower(), {})
-        prompt = settings.prompts.max_prompt_tokens or 1
+        config, recipe = read_config(raw), resolve(short.lower(), {})
+        prompt = recipe.prompts.max_prompt_tokens or 1
         for gpus in GPUS:
-            held = estimate(config, settings, prompt, gpus)
+            settings = settle_gradient_sync(config, recipe, prompt, gpus, on_gpus=True, capacity=CAPACITY)
+            held = estimate(config, settings, prompt, gpus, on_gpus=True)
             sizes = [held["masters and gradients"] + held["optimizer"], held["quantized weights"], sum(held.values())]
             sizes += traffic(config, settings, prompt, gpus).values()
-            lines.append(_row(short if gpus == 1 else "", gpus, *(f"{size / GIB:,.1f}" for size in sizes)))
+            cells = [f"{size / GIB:,.1f}" for size in sizes]
+            sync = settings.update.gradient_sync if gpus > 1 else ""
+            lines.append(_row(short if gpus == 1 else "", gpus, *cells, sync))
     return "\n".join(lines)
 
 

@@ -183,7 +183,7 @@ def test_awkward_sizes_compile(card):
 @pytest.mark.parametrize(
     ("config", "lora_rank", "kv_cache", "card"),
     [
-        pytest.param(QWEN3_30B_A3B, 0, "int8", 90, id="moe-90"),
+        pytest.param(QWEN3_30B_A3B, 0, "int8", 90, id="moe-90", marks=pytest.mark.slow),
         pytest.param(QWEN3_30B_A3B, 16, "bf16", 90, id="lora-90", marks=pytest.mark.slow),
         pytest.param(MODELS["Qwen3-8B"], 0, "bf16", 90, id="dense-90", marks=pytest.mark.slow),
         pytest.param(QWEN3_30B_A3B, 0, "int8", 80, id="moe-80", marks=pytest.mark.slow),

@@ -164,6 +164,21 @@ def test_an_interrupted_backward_leaves_no_part_of_a_gradient(tiny_model, monkey
     assert torch.equal(*bench.gradients)
 
 
+def test_gradients_that_are_freed_while_sampling_change_no_bit(tiny_model):
+    """A GPU frees them, and so do several ranks."""
+    results = []
+    for frees in (False, True):
+        learner = qarl.Learner(tiny_model(), calibration="none", lr=1e-3, gradient_sync="update")
+        learner.state._frees_gradients = frees
+        for number in range(2):
+            assert step(learner, number)["updates/applied"] == 1
+        rollouts = learner.policy.generate(PROMPTS, max_new_tokens=2, samples=1)
+        learner.forward_backward(rollouts, [0.0, 0.0])
+        assert {parameter.grad is None for parameter in learner.state.masters.parameters.values()} == {frees}
+        results.append(fingerprint(learner.policy))
+    assert results[0] == results[1]
+
+
 def test_a_loss_with_no_finite_gradient_is_named_and_skipped(tiny_model, caplog):
     def unstable(logprobs, *_):
         return logprobs.sqrt().mean()

@@ -4,6 +4,7 @@ import json
 import math
 import shutil
 import string
+from itertools import groupby
 
 import pytest
 import torch
@@ -27,14 +28,18 @@ UNEVEN = {"stop": list(string.ascii_lowercase), "max_new_tokens": 24, "micro_bat
 TWO_TO_LEARN = {"reward": reward("one_group_differs"), "prompts_per_step": 8, "samples_per_prompt": 2}
 # By chance, a single group's parities could all be equal.
 ONE_GROUP = {"reward": reward("every_other"), "prompts_per_step": 1}
+# The other cases have the room to sum their gradients once for each update.
+EACH_MICRO_BATCH = {"gradient_sync": "micro-batch"}
 CASES = {
     "dense": ("llama", {}, UNEVEN | {"eval_data": HELD_OUT[:2], "eval_temperature": 1.0, "eval_samples": 2}),
     # Of three ranks, the last gets no expert, and two get no prompt.
     "experts": ("qwen3_moe", {"num_experts": 4}, ONE_GROUP | {"scheme": "w4a16", "optimizer": "muon"}),
     "one-has-nothing": ("llama", {}, TWO_TO_LEARN | {"optimizer": "muon"}),
+    "each-micro-batch": ("llama", {}, UNEVEN | EACH_MICRO_BATCH),
 }
 MORE_CASES = {
     "none-has-anything": ("llama", {}, {"reward": reward("constant")}),
+    "one-idles": ("qwen3_moe", {}, TWO_TO_LEARN | EACH_MICRO_BATCH),
     "biases-and-head": ("qwen2", {}, {"scheme": "w4a8", "head_scheme": "w8a8", "recompute_activations": True}),
     "granite": ("granitemoe", {}, UNEVEN | {"scheme": "fp8", "objective": "dr-grpo", "head_scheme": "w8a8"}),
     "lora": ("qwen3_moe", {}, {"lora_rank": 2, "optimizer": "muon"}),
@@ -190,12 +195,26 @@ def test_rows_are_dealt_as_torch_chunks_them(count, size):
     assert [list(range(count))[rank.rows(count)] for rank in one_of(size)] == chunks + [[]] * (size - len(chunks))
 
 
-@given(st.lists(st.integers(1, 50), max_size=30), st.integers(1, 9))
+@given(st.lists(st.tuples(st.sampled_from([1, 200]), st.integers(1, 50)), max_size=30), st.integers(1, 9))
 def test_each_response_is_learned_by_one_rank_and_the_loads_are_even(lengths, size):
-    rollouts = [Rollout([0], [0] * length, None, "", True) for length in lengths]
-    shares = [own_share(rollouts, range(len(lengths)), rank) for rank in one_of(size)]
+    """A rank's load counts a prompt once for each run of responses to it."""
+    rollouts = [Rollout([0] * prompt, [0] * length, None, "", True) for prompt, length in lengths]
+
+    def load(indices):
+        prompts = [prompt for prompt, _ in groupby(lengths[index][0] for index in indices)]
+        return sum(prompts) + sum(lengths[index][1] for index in indices)
+
+    shares = [own_share(rollouts, rank) for rank in one_of(size)]
     assert [index for share in shares for index in share] == list(range(len(lengths)))
-    assert all(sum(lengths[i] for i in share) <= sum(lengths) / size + max(lengths, default=0) for share in shares)
+    # A rank may repeat a prompt of the rank before it, and runs on to the end of its last response.
+    slack = 2 * max(map(sum, lengths), default=0)
+    assert all(load(share) <= load(range(len(lengths))) / size + slack for share in shares)
+
+
+def test_long_prompts_count_in_a_ranks_share():
+    long_prompts = [Rollout([index] * 99, [0], None, "", True) for index in range(2)]
+    short_prompt = [Rollout([0], [0] * 20, None, "", True)] * 10
+    assert own_share(long_prompts + short_prompt, one_of(2)[0]) == [0, 1]
 
 
 @pytest.mark.slow

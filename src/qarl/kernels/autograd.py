@@ -24,9 +24,6 @@ class GradientBuffers(Protocol):
     def enter(self, block: str, x: Tensor) -> Tensor:
         """Mark a block's input. Once the backward is back at `x`, the block's gradients are complete."""
 
-    def idle(self) -> None:
-        """Stand in for a backward, on a rank that has none to run while others do."""
-
 
 @dataclass(frozen=True)
 class Linear:

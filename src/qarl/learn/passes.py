@@ -11,7 +11,7 @@ from qarl.distributed.ranks import Ranks
 from qarl.learn.examples import Example
 from qarl.learn.settings import UpdateSettings
 from qarl.learn.state import LearnerState
-from qarl.model.packing import micro_batches, own_share, response_logprobs
+from qarl.model.packing import micro_batches, own_share, response_logprobs, token_costs
 from qarl.model.transformer import Transformer
 
 logger = logging.getLogger(__name__)
@@ -67,21 +67,18 @@ class Passes:
         """Add the gradient of each micro-batch's loss, unless that is None."""
         losses = (loss for loss in map(loss_of, self._own_batches(examples)) if loss is not None)
         has_begun = False
-        try:
-            # A backward sums gradients across ranks, so all take part for as long as any has one to run.
-            while self.ranks.any((loss := next(losses, None)) is not None):
-                has_begun = self.state.has_gradient = True
-                if loss is None:
-                    self.state.masters.idle()
-                else:
-                    loss.backward()
-        except BaseException:
-            if has_begun:
-                # Part of a gradient cannot be taken back out, and a second try would count that part twice.
-                self.state.optimizer.zero_grad()
-                self.state.has_gradient = False
-                logger.warning("the backward was interrupted, so all gradient since the last update is dropped.")
-            raise
+        with self.state.adding_gradient():
+            try:
+                for backward in self._backwards(losses):
+                    has_begun = self.state.has_gradient = True
+                    backward()
+            except BaseException:
+                if has_begun:
+                    # Part of a gradient cannot be taken back out, and a second try would count that part twice.
+                    self.state.optimizer.zero_grad()
+                    self.state.has_gradient = False
+                    logger.warning("the backward was interrupted, so all gradient since the last update is dropped.")
+                raise
 
     def gather(self, examples: list[Example], own: dict[Example, Tensor]) -> dict[Example, Tensor]:
         """Every rank's results, from each rank's own."""
@@ -89,13 +86,35 @@ class Passes:
         by_index = [(index, own[each].detach().clone()) for index, each in enumerate(examples) if each in own]
         return {examples[index]: value for index, value in self.ranks.join(by_index)}
 
+    def _backwards(self, losses: Iterator[Tensor]) -> Iterator[Callable[[], None]]:
+        """This rank's backwards, and its part in the other ranks' sums."""
+        store = self.state.masters.store
+        if store.holds_back:
+            has_any = False
+            for loss in losses:
+                has_any = True
+                yield loss.backward
+            if self.ranks.any(has_any):
+                yield store.sync
+        else:
+            # Each backward sums gradients across ranks, so all take part for as long as any has one to run.
+            while self.ranks.any((next_loss := next(losses, None)) is not None):
+                yield store.sync if next_loss is None else next_loss.backward
+
     def _own_batches(self, examples: list[Example]) -> Iterator[list[Example]]:
         """This rank's micro-batches. Each has a single temperature, and equal examples go together."""
         equals = self.group_equals(examples)
         firsts = list(equals)
+        balances = self.ranks.size > 1 and self.settings.backward == "auto"
         by_temperature: dict[float, list[int]] = {}
-        for index in own_share(firsts, range(len(firsts)), self.ranks):
+        for index in own_share(firsts, self.ranks, count_prompts=balances):
             by_temperature.setdefault(firsts[index].temperature, []).append(index)
+        batches = []
         for indices in by_temperature.values():
             for batch in micro_batches(firsts, indices, self.settings.micro_batch_tokens):
-                yield [example for index in batch for example in equals[firsts[index]]]
+                batches.append([firsts[index] for index in batch])
+        if balances:
+            # Largest first, so that ranks that sum after every micro-batch run ones of about the same size together.
+            batches.sort(key=lambda batch: sum(token_costs(batch)), reverse=True)
+        for members in batches:
+            yield [example for first in members for example in equals[first]]

@@ -22,6 +22,9 @@ class UpdateSettings(Settings):
     """Tokens in one forward and backward. It bounds memory, and changes the result only by rounding."""
     recompute_activations: Annotated[bool, Incidental] = False
     """Keep only each layer's input, and compute the rest again in the backward: far less memory, more time."""
+    gradient_sync: Annotated[Literal["auto", "update", "micro-batch"], Incidental] = "auto"
+    """How often ranks sum their gradients. update is faster, and each rank holds 4 more bytes for every trained weight.
+    auto is update in a run that has room for it. It changes the result only by rounding."""
     lora_rank: int = Field(0, ge=0, le=4096)
     """Train low-rank adapters of this rank on frozen weights. 0 trains all weights."""
     seed: int = Field(0, ge=0, lt=2**63)

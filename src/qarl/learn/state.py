@@ -1,6 +1,8 @@
 """What a learner holds: the fp32 masters, the optimizer's state, and the quantized weights made from the masters."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 from torch import Tensor
@@ -49,6 +51,10 @@ class LearnerState:
         self.optimizer = Optimizer(
             self.masters.parameters, self.masters.matrices, settings.optimizer, kernels.gradients.dtype, ranks
         )
+        self.masters.store.holds_back = update.gradient_sync == "update"
+        # The KV cache can use the gradients' memory. One process on a CPU keeps them: fresh pages would slow each step.
+        self._frees_gradients = kernels.device.type != "cpu" or ranks.size > 1
+        self._free_unused_gradients()
         self.reference: Transformer | None = None
         """The starting model, for a KL penalty."""
         if settings.objective.kl_coef:
@@ -61,6 +67,15 @@ class LearnerState:
     def sampler_model(self) -> Transformer:
         return (self._models or self.requantize())[1]
 
+    @contextmanager
+    def adding_gradient(self) -> Iterator[None]:
+        """Backwards run inside this, and set `has_gradient`."""
+        self.masters.store.allocate_gradients()
+        try:
+            yield
+        finally:
+            self._free_unused_gradients()
+
     def update(self, lr: float) -> float:
         """Apply the gradient, and give its norm. If that is not finite, nothing has changed."""
         # Count it first, so that masters whose update fails half-way are not taken for the last version's.
@@ -71,6 +86,7 @@ class LearnerState:
             assert parameter.grad is not None
             self.calibration.apply_factors(name, parameter.grad, self.ranks)
         norm = self.optimizer.step(lr)
+        self._free_unused_gradients()
         if math.isfinite(norm):
             self.requantize()
         else:
@@ -105,6 +121,10 @@ class LearnerState:
         """This rank's part of `tensors`."""
         parameters = [parameter.detach() for parameter in self.masters.parameters.values()]
         return parameters + list(self.optimizer.state_tensors().values())
+
+    def _free_unused_gradients(self) -> None:
+        if self._frees_gradients and not self.has_gradient:
+            self.masters.store.free_gradients()
 
     def _quantize(self, plan: Plan) -> Weights:
         config = self.folder.config

@@ -34,9 +34,6 @@ class _Trained:
     def enter(self, block: str, x: Tensor) -> Tensor:
         return self.store.enter(block, x)
 
-    def idle(self) -> None:
-        self.store.idle()
-
 
 class Masters(_Trained):
     """Every weight in fp32, since most steps are too small to move a bf16 value."""

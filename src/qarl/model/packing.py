@@ -20,16 +20,28 @@ class Tokens(Protocol):
     def token_ids(self) -> list[int]: ...
 
 
-def own_share(responses: Sequence[Tokens], indices: Sequence[int], ranks: Ranks) -> list[int]:
-    """This rank's run of `indices`. The ranks' runs have about equal numbers of tokens."""
-    own_tokens = ranks.share(_count_tokens(responses, indices))
+def own_share(responses: Sequence[Tokens], ranks: Ranks, count_prompts: bool = True) -> list[int]:
+    """The indices of this rank's run of `responses`. The ranks' runs have about equal numbers of tokens."""
+    costs = token_costs(responses, count_prompts)
+    own_tokens = ranks.share(sum(costs))
     share = []
     start = 0
-    for index in indices:
+    for index, cost in enumerate(costs):
         if own_tokens.start <= start < own_tokens.stop:
             share.append(index)
-        start += len(responses[index].token_ids)
+        start += cost
     return share
+
+
+def token_costs(responses: Sequence[Tokens], count_prompts: bool = True) -> list[int]:
+    """The tokens that each response adds to a batch: its own, and its prompt's if it is the first to have that."""
+    costs = []
+    last_prompt = None
+    for response in responses:
+        adds_prompt = count_prompts and response.prompt_ids != last_prompt
+        costs.append(len(response.token_ids) + (len(response.prompt_ids) if adds_prompt else 0))
+        last_prompt = response.prompt_ids
+    return costs
 
 
 def micro_batches(responses: Sequence[Tokens], indices: Sequence[int], most_tokens: int) -> Iterator[list[int]]:

@@ -10,11 +10,23 @@ from torch.nn import Parameter
 class Parameters:
     """One process holds them whole, and gradients are added in place. `ShardedParameters` is the same for several."""
 
+    holds_back = False
+    """If true, a backward needs no other rank: its gradients stay here, whole, until `sync`."""
+
     def __init__(self, names: Iterable[str], initial: Callable[[str], Tensor]) -> None:
         self.own = {name: Parameter(initial(name)) for name in names}
         """This rank's rows of each, with their `.grad`."""
+        self.allocate_gradients()
+
+    def allocate_gradients(self) -> None:
+        """Give zeros to each parameter that has no gradient."""
         for parameter in self.own.values():
-            parameter.grad = torch.zeros_like(parameter)
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def free_gradients(self) -> None:
+        for parameter in self.own.values():
+            parameter.grad = None
 
     def gradient(self, name: str) -> Tensor:
         """A whole tensor to add to, during a backward."""
@@ -26,8 +38,8 @@ class Parameters:
         """Mark the input of a block. Once the backward is back at `x`, the block's gradients are complete."""
         return x
 
-    def idle(self) -> None:
-        """Take part in the other ranks' backward, with nothing to add."""
+    def sync(self) -> None:
+        """Sum the ranks' gradients, without a backward on this rank. It adds what it has held back, or else zeros."""
 
     def as_whole(self, name: str, own: Tensor) -> Tensor:
         """For a checkpoint: a tensor that is sharded as the parameter `name` is, under its whole shape."""

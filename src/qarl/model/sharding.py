@@ -1,6 +1,7 @@
-"""Parameters sharded by FSDP2, which sums their gradients across ranks, block by block, as the backward goes.
+"""Parameters sharded by FSDP2, which sums their gradients across ranks, block by block.
 
 The model itself stays outside FSDP2. It runs on a quantized replica, so a forward needs no other rank.
+Gradients are summed as each backward goes, or held back and summed once after the last.
 """
 
 from collections import defaultdict
@@ -45,20 +46,33 @@ class ShardedParameters(Parameters):
             self._sharded: dict[str, Any] = {}
             for block in self._blocks.values():
                 self._sharded.update(zip(block.names, block.parameters(), strict=True))
-            self.own = {}
-            for name, sharded in self._sharded.items():
+            self.own = {name: nn.Parameter(sharded.to_local()) for name, sharded in self._sharded.items()}
+        self.allocate_gradients()
+
+    @torch.no_grad()
+    def allocate_gradients(self) -> None:
+        for name, sharded in self._sharded.items():
+            if sharded.grad is None:
                 sharded.grad = torch.zeros_like(sharded)
-                self.own[name] = nn.Parameter(sharded.to_local())
                 self.own[name].grad = sharded.grad.to_local()
+
+    def free_gradients(self) -> None:
+        super().free_gradients()
+        for sharded in self._sharded.values():
+            sharded.grad = None
+        for block in self._blocks.values():
+            block.sums.clear()
 
     def gradient(self, name: str) -> Tensor:
         return self._blocks[block_of(name)].gradient(name)
 
     def enter(self, block: str, x: Tensor) -> Tensor:
-        return self._blocks[block](x) if block in self._blocks else x
+        if self.holds_back or block not in self._blocks:
+            return x
+        return self._blocks[block](x)
 
     @torch.enable_grad()
-    def idle(self) -> None:
+    def sync(self) -> None:
         self._through_all().backward()
 
     def as_whole(self, name: str, own: Tensor) -> Tensor:

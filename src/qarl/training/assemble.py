@@ -34,7 +34,7 @@ from qarl.training.dataset import Dataset
 from qarl.training.evaluator import Evaluator
 from qarl.training.experience import Collector
 from qarl.training.loop import run_loop
-from qarl.training.memory import check_memory
+from qarl.training.memory import check_memory, least_capacity, settle_gradient_sync
 from qarl.training.run import Callback, TrainingRun
 from qarl.training.samplers import make_sampler
 from qarl.training.settings import TrainSettings
@@ -67,8 +67,11 @@ def load_and_train(
     folder.check_length(steps)
     rewarder.max_steps = steps
     rewarder.steps_per_epoch = len(problems) / loop.prompts_per_step
+    longest_prompt = max(len(ids) for _, ids in problems)
+    if ranks.size > 1:
+        settings = _with_gradient_sync(settings, model, longest_prompt, folder)
     if loop.memory_check:
-        check_memory(model.config, settings, max(len(ids) for _, ids in problems), ranks)
+        check_memory(model.config, settings, longest_prompt, ranks)
 
     learner = make_learner(settings, folder, model)
     sampling = Sampling.taken_from(settings.sampling, samples=loop.samples_per_prompt)
@@ -141,6 +144,17 @@ def open_model(settings: TrainSettings, folder: RunFolder) -> ModelFolder:
         check_memory(model.config, settings, longest_prompt=1, ranks=folder.ranks)
     changes.warn_of_changes(folder, settings, device)
     return model
+
+
+def _with_gradient_sync(
+    settings: TrainSettings, model: ModelFolder, longest_prompt: int, folder: RunFolder
+) -> TrainSettings:
+    device = select_kernels(settings.hardware.device).device
+    capacity = least_capacity(device, folder.ranks)
+    on_gpus = device.type == "cuda"
+    settled = settle_gradient_sync(model.config, settings, longest_prompt, folder.ranks.size, on_gpus, capacity)
+    changes.warn_if_changed(folder, "--gradient-sync", settled.update.gradient_sync)
+    return settled
 
 
 def _check_hosts(model: ModelFolder, device: str, ranks: Ranks) -> None:

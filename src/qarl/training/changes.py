@@ -78,8 +78,12 @@ def warn_of_changes(folder: RunFolder, settings: TrainSettings, device: str) -> 
         if file := function_file(function):
             fingerprints[f"{role} file {file}"] = digest([Path(file).read_bytes()])
     for name, fingerprint in fingerprints.items():
-        if folder.has_changed(name, fingerprint):
-            logger.warning("%s has changed. The run goes on, but may no longer equal an unbroken one.", name)
+        warn_if_changed(folder, name, fingerprint)
+
+
+def warn_if_changed(folder: RunFolder, name: str, fingerprint: str) -> None:
+    if folder.has_changed(name, fingerprint):
+        logger.warning("%s has changed. The run goes on, but may no longer equal an unbroken one.", name)
 
 
 def model_changed(folder: RunFolder, model: str, part: str) -> QarlError:

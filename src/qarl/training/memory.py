@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 import psutil
+import torch
 
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.errors import QarlError
 from qarl.kernels.cache import bytes_per_head
 from qarl.kernels.cores import memory_limit
-from qarl.kernels.lm_head import LOGITS_KEPT, LOGITS_PER_CHUNK
+from qarl.kernels.lm_head import LOGITS_KEPT, LOGITS_PER_CHUNK, TALL_CHUNK_ROWS
 from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig, block_of
 from qarl.model.footprint import packed_bytes
@@ -25,8 +26,14 @@ from qarl.training.settings import TrainSettings
 GIB = 2**30
 # Python, torch and transformers.
 _RUNTIME = 0.5 * GIB
+# An allowance for what NCCL takes on each GPU, outside torch, once ranks first communicate.
+_NCCL_BUFFERS = 2 * GIB
+# The share of a GPU's memory, and of a host's, that a run may be estimated to fill by holding whole gradients.
+_GPU_SHARE = 0.85
+_HOST_SHARE = 0.5
 # Changes that save memory, the least intrusive first.
 _SAVINGS: dict[str, dict[str, object]] = {
+    "--gradient-sync micro-batch": {"gradient_sync": "micro-batch"},
     "--recompute-activations": {"recompute_activations": True},
     "--micro-batch-tokens 256": {"micro_batch_tokens": 256},
     "--kv-cache-gib 0.5": {"kv_cache_gib": 0.5},
@@ -35,7 +42,9 @@ _SAVINGS: dict[str, dict[str, object]] = {
 }
 
 
-def estimate(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int = 1) -> dict[str, float]:
+def estimate(
+    config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int = 1, on_gpus: bool = False
+) -> dict[str, float]:
     """One rank's bytes at the peak, by what holds them."""
     trained_shapes = config.trained_shapes(settings.update.lora_rank)
     num_trained = count_weights(trained_shapes.values())
@@ -49,11 +58,16 @@ def estimate(config: ModelConfig, settings: TrainSettings, longest_prompt: int, 
 
     # The cache is released before the update, so only the larger of the two counts.
     cache = _cache_bytes(config, settings, longest_prompt, ranks)
-    update = _update_bytes(config, settings, longest_prompt, ranks)
-    if ranks > 1:
+    if on_gpus or ranks > 1:
+        cache -= 4 * num_trained / ranks  # The gradients are freed while sampling.
+    update = _update_bytes(config, settings, longest_prompt, ranks, on_gpus)
+    if ranks > 1 and settings.update.gradient_sync == "update":
+        # The whole gradient is summed once the last micro-batch's activations are gone.
+        update = 4 * num_trained + max(update, _reduction_bytes(trained_shapes))
+    elif ranks > 1:
         update += _reduction_bytes(trained_shapes)
     return {
-        "runtime": _RUNTIME,
+        "runtime": _RUNTIME + (_NCCL_BUFFERS if on_gpus and ranks > 1 else 0),
         "masters and gradients": masters / ranks,
         "optimizer": optimizer / ranks,
         "quantized weights": _quantized_bytes(config, settings, ranks) + _calibration_bytes(config, settings) / ranks,
@@ -61,13 +75,40 @@ def estimate(config: ModelConfig, settings: TrainSettings, longest_prompt: int, 
     }
 
 
+def settle_gradient_sync(
+    config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int, on_gpus: bool, capacity: float
+) -> TrainSettings:
+    """Replace `--gradient-sync auto` by its choice, for ranks that each have `capacity` bytes.
+
+    The choice changes the order of sums. It goes by all the memory and not by what is free, so that runs repeat.
+    """
+    if settings.update.gradient_sync != "auto":
+        return settings
+    once = settings.changed(gradient_sync="update")
+    need = sum(estimate(config, once, longest_prompt, ranks, on_gpus).values())
+    has_room = need <= capacity * (_GPU_SHARE if on_gpus else _HOST_SHARE)
+    if has_room and settings.update.backward == "auto":
+        return once
+    return settings.changed(gradient_sync="micro-batch")
+
+
+def least_capacity(device: torch.device, ranks: Ranks) -> float:
+    """The least memory that any rank has, free or not."""
+    if device.type == "cuda":
+        capacity: float = torch.cuda.get_device_properties(device).total_memory
+    else:
+        capacity = min(psutil.virtual_memory().total, memory_limit()) / ranks.on_this_host
+    return min(ranks.gather(capacity))
+
+
 def check_memory(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: Ranks = ALONE) -> None:
     """Refuse a run that would not fit, and name the flags with which it would."""
+    free: float | None = select_kernels(settings.hardware.device).free_memory()
+    on_gpus = free is not None
 
     def need(settings: TrainSettings) -> float:
-        return sum(estimate(config, settings, longest_prompt, ranks.size).values())
+        return sum(estimate(config, settings, longest_prompt, ranks.size, on_gpus).values())
 
-    free: float | None = select_kernels(settings.hardware.device).free_memory()
     if free is None:
         free = available_memory(ranks.on_this_host)
     room = min(ranks.gather(free))
@@ -164,7 +205,9 @@ def _cache_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: i
     return min(budget, pages * PAGE_SIZE * bytes_per_token)
 
 
-def _update_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int) -> float:
+def _update_bytes(
+    config: ModelConfig, settings: TrainSettings, longest_prompt: int, ranks: int, on_gpus: bool
+) -> float:
     """What the forward and the backward of one micro-batch take."""
     longest_response = settings.longest_response
     group_tokens = longest_prompt + settings.loop.samples_per_prompt * longest_response
@@ -178,6 +221,8 @@ def _update_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: 
         kept = 4 * config.hidden_size * len(config.layers)  # Only each layer's fp32 input.
     working = 3 * max(by_layer)
     logits = 4 * min(tokens * config.vocab_size, LOGITS_KEPT + LOGITS_PER_CHUNK)
+    if on_gpus and settings.update.backward == "auto":
+        logits = 2 * 4 * min(tokens, TALL_CHUNK_ROWS) * config.vocab_size
     # The backward unpacks one weight at a time, to at most bf16, and dequantizes it, to at most fp32.
     dequantized = 6 * max(math.prod(shape) for shape in config.shapes.values())
     return tokens * (kept + working) + logits + dequantized

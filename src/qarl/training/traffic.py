@@ -20,9 +20,12 @@ def traffic(
     if settings.update.learner == "bf16":
         weights += _gathered_bytes(config, bf16_plan(config), lora_rank)
 
-    # Each backward sums the fp32 gradients. gloo's reduce-scatter is an all-reduce, which sends twice as much.
+    # Gradients are summed in fp32. gloo's reduce-scatter is an all-reduce, which sends twice as much.
     num_trained = count_weights(config.trained_shapes(lora_rank).values())
-    gradients = _backwards_per_update(settings, longest_prompt, ranks) * 4 * num_trained * (2 if on_cpus else 1)
+    num_sums = 1
+    if settings.update.gradient_sync != "update":
+        num_sums = _backwards_per_update(settings, longest_prompt, ranks)
+    gradients = num_sums * 4 * num_trained * (2 if on_cpus else 1)
 
     # A dense matrix goes to its owner and back, in bf16. A CPU with no bf16 products uses fp32.
     num_dense = count_weights(shape for shape in muon_shapes(config, settings) if len(shape) == 2)
