@@ -192,7 +192,7 @@ def gradient_of_batch(kernels, groups):
 @pytest.mark.parametrize(("on_hopper", "cache_format"), [(True, BF16), (False, INT8)], ids=["hopper", "ampere-int8"])
 def test_every_token_of_several_long_groups_has_autograds_gradient(kernels, monkeypatch, on_hopper, cache_format):
     if kernels.name == "triton":  # Its blocks' sizes depend on the card.
-        monkeypatch.setattr("qarl.kernels.cuda.attention_gradient.cuda_capability_geq", lambda major: on_hopper)
+        monkeypatch.setattr("qarl.kernels.cuda.attention_gradient._is_hopper", lambda: on_hopper)
     heads = AttentionHeads(1, 1, 16, 0.25, cache_format)
     groups = [Group(heads, 150, [129, 0, 5]), Group(heads, 1, [3]), Group(heads, 64, [128])]
     ours, expected = gradient_of_batch(kernels, groups)

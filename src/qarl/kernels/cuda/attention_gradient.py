@@ -14,7 +14,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from qarl.kernels.batch import TokenBatch
-from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles
+from qarl.kernels.cuda.launch import launch, row_tile, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
 from qarl.kernels.cuda.quantize import int8_codes, int8_scale
 from qarl.kernels.heads import AttentionHeads
@@ -44,15 +44,11 @@ def attention_gradient(
     by_head = qkv.new_empty(num_tokens, 3, heads.num_heads, heads.head_dim)
     # For each head and query: the softmax's logsumexp in base 2, and the mean gradient of its probabilities.
     statistics = qkv.new_empty(heads.num_heads, num_tokens, 2, dtype=torch.float32)
-    columns = max(16, power_of_two(heads.head_dim))
-    tile_size = 128 if columns <= 128 else 64
-    # Hopper multiplies straight from shared memory, which leaves it the registers for blocks twice as long.
-    key_block = tile_size // (2 if cuda_capability_geq(9) else 4)
-    query_block = max(16, key_block // 2)
+    tile_size, key_block, query_block = _block_sizes(heads.head_dim)
     query_tiles, key_tiles = _split_into_tiles(batch.groups, tile_size, qkv.device)
     tile_grid = (len(query_tiles) * heads.num_heads,)
     shared = (grad, rotated, key_scales, statistics, by_head, num_tokens, float(heads.scale))
-    by_tile = {**shape, "TILE": tile_size, "COLUMNS": columns, "num_warps": 8, "num_stages": 3}
+    by_tile = {**shape, "TILE": tile_size, "COLUMNS": max(16, columns), "num_warps": 8, "num_stages": 3}
     launch(_query_gradient, tile_grid, query_tiles, attended, *shared, BLOCK=key_block, **by_tile)
     launch(_key_value_gradient, tile_grid, key_tiles, *shared, BLOCK=query_block, **by_tile)
 
@@ -61,11 +57,25 @@ def attention_gradient(
     return grad_qkv
 
 
+def _block_sizes(head_dim: int) -> tuple[int, int, int]:
+    """The tokens of a program's tile, and how many keys or queries it takes in a step: the most that do not spill."""
+    if head_dim > 128:
+        return 64, 16, 16
+    # Hopper multiplies straight from its large shared memory, which leaves it more registers.
+    if _is_hopper():
+        return 128, 64, 32
+    return 128, 32, 16
+
+
+def _is_hopper() -> bool:
+    return cuda_capability_geq(9) and not cuda_capability_geq(10)
+
+
 @functools.lru_cache(maxsize=1)
 def _split_into_tiles(groups: tuple[tuple[int, ...], ...], size: int, device: torch.device) -> tuple[Tensor, Tensor]:
     """Tables of the tiles of queries and of keys, for all layers. A tile lies within one prompt or one response.
 
-    Their rows are as the two kernels read them, and those with the most work come first.
+    A row starts with the number of keys that its tile sees, or of queries that see it, and the largest come first.
     """
     query_tiles, key_tiles = [], []
     end = 0
