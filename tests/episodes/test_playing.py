@@ -121,7 +121,7 @@ def test_each_fault_costs_its_own_episode(policy, capfd):
         "shape": "not a dict",
     }
     children_before = len(psutil.Process().children(recursive=True))
-    rows = [{"prompt": "Go.", "fault": fault} for fault in (*reasons, "long", "none")]
+    rows = [{"prompt": "Go.", "fault": fault} for fault in (*reasons, "long", "stop signals")]
     *failed, long, sound = policy.generate(
         rows, samples=1, max_new_tokens=3, environment_factory=worlds.Faulty, max_turns=2, reward_timeout=2
     )

@@ -127,7 +127,10 @@ def test_a_hunt_is_won_only_by_following_its_clues_and_held_out_places_are_new()
 
 
 def test_the_calculator_solves_its_recipes_problems_and_runs_no_code():
-    assert not {row["prompt"] for row in products(held_out=True)} & {row["prompt"] for row in products(held_out=False)}
+    def pairs(rows):
+        return {frozenset(re.findall(r"\d+", row["prompt"])) for row in rows}
+
+    assert not pairs(products(held_out=True)) & pairs(products(held_out=False))
     for row in products(held_out=True):
         each, count = re.findall(r"\d+", row["prompt"])
         product = calculator(f"{each} * {count}")

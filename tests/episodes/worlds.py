@@ -4,6 +4,7 @@ import asyncio
 import ctypes
 import os
 import random
+import signal
 import sys
 import threading
 import time
@@ -105,6 +106,9 @@ class Faulty:
             case "print":
                 while True:
                     print("\x1b[2J" * 1000)
+            case "stop signals":
+                signal.raise_signal(signal.SIGTERM)
+                signal.raise_signal(signal.SIGINT)
             case "shape":
                 return "hello"
             case "long":

@@ -17,8 +17,12 @@ _CLUES = (
 )
 _TRAIL_LENGTH = 3
 
-_CONTAINERS = ("crate", "bag", "bin", "jar", "sack", "barrel")
-_CONTENTS = ("nails", "beads", "seeds", "coins", "screws", "buttons")
+_PRODUCTS = (
+    "A crate holds {a} nails. How many nails are in {b} crates?",
+    "A ticket costs {a} dollars. What do {b} tickets cost?",
+    "How many seats are {a} rows of {b}?",
+    "Multiply {a} by {b}.",
+)
 
 _TRAINING_PROBLEMS = 1000
 _HELD_OUT_PROBLEMS = 100
@@ -45,8 +49,6 @@ def products(held_out: bool) -> list[dict[str, Any]]:
     pairs = rng.sample(list(combinations(range(101, 1000), 2)), _HELD_OUT_PROBLEMS + _TRAINING_PROBLEMS)
     rows = []
     for pair in pairs:
-        each, count = rng.sample(pair, 2)
-        container, contents = rng.choice(_CONTAINERS), rng.choice(_CONTENTS)
-        prompt = f"A {container} holds {each} {contents}. How many {contents} are in {count} {container}s?"
-        rows.append({"prompt": prompt, "answer": str(each * count)})
+        a, b = rng.sample(pair, 2)
+        rows.append({"prompt": rng.choice(_PRODUCTS).format(a=a, b=b), "answer": str(a * b)})
     return rows[:_HELD_OUT_PROBLEMS] if held_out else rows[_HELD_OUT_PROBLEMS:]

@@ -44,6 +44,7 @@ class Forker:
 
     def stop(self, pid: int) -> int:
         """End a process, and give its exit code."""
+        # This raises if the process is not this worker's child, so no stranger with its id is killed.
         ended, status = os.waitpid(pid, os.WNOHANG)
         if not ended:
             os.kill(pid, signal.SIGKILL)
@@ -53,6 +54,8 @@ class Forker:
 
 def _serve(connection: Connection, environment: Environment) -> None:
     """An episode's main function. What it prints goes to a pipe, so that the parent can bound it."""
+    # A scheduler signals every process of a job, and the run still needs this one to finish its step.
+    signal.signal(signal.SIGTERM, lambda *_: None)
     output = recv_handle(connection)
     os.dup2(output, 1)
     os.dup2(output, 2)
