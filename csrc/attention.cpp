@@ -10,7 +10,8 @@
 namespace qarl {
 namespace {
 
-constexpr int kHeadsAtOnce = 4;
+// As many as leave their sums in registers.
+constexpr int kHeadsAtOnce = kTileVectors == 2 ? 3 : 4;
 
 template <class Pages>
 void paged_attention(const bf16* qkv, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t head_dim,
@@ -40,9 +41,10 @@ void paged_attention(const bf16* qkv, int64_t tokens, int64_t heads, int64_t kv_
       runs[run_count] = {page_of(table[1 + run_count], head), position, std::min<int64_t>(kPageSize, end - position)};
       position += runs[run_count].count;
     }
-    for (int64_t done = 0; done < sharing; done += kHeadsAtOnce) {
-      int64_t at = (head * sharing + done) * head_dim;
-      with_constant<kHeadsAtOnce>(sharing - done, [&](auto count) {
+    for (int64_t done = 0, passes = ceil_div(sharing, kHeadsAtOnce); passes; passes--) {
+      int64_t at = (head * sharing + done) * head_dim, now = ceil_div(sharing - done, passes);
+      done += now;
+      with_constant<kHeadsAtOnce>(now, [&](auto count) {
         attend<count>(shape, qkv + token * width + at, rope + (length - 1) * head_dim, scale, runs, run_count, length,
                       out + token * heads * head_dim + at);
       });

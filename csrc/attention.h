@@ -6,11 +6,24 @@
 
 namespace qarl {
 
+// How many vectors of sums each head has going. With fewer, each product would wait for the one before.
+constexpr int kSumVectors = 4;
+// Pages are scattered, so the hardware cannot foresee them. They are prefetched this many runs ahead.
+constexpr int kRunsAhead = 2;
+
 // Up to a page of consecutive positions.
 struct Run {
   const uint32_t* page;
   int64_t position, count;
 };
+
+// Calls f(first dimension, number of vectors as a constant) to cover a value, which is padded to whole panels.
+template <class F>
+QARL_INLINE void for_value_vectors(int64_t head_dim, F f) {
+  int64_t d = 0, padded = round_up(head_dim, kPanel);
+  for (; d + kSumVectors * kLanes <= padded; d += kSumVectors * kLanes) f(d, std::integral_constant<int, kSumVectors>{});
+  if (d < padded) f(d, std::integral_constant<int, kTileVectors>{});
+}
 
 inline void copy_widened(const bf16* from, int64_t size, float* to) {
   for_vectors(size, [&](int64_t i, int n) QARL_LAMBDA { store(to + i, load(from + i, n), n); });

@@ -23,6 +23,7 @@ void write_token(const Bf16Pages& shape, const bf16* key, const bf16* value, uin
 }
 
 // Lanes past a run's end land on positions that the next run overwrites or the softmax leaves out.
+// Unpacking pairs needs registers, so this has only kTileVectors sums going.
 template <int Heads>
 void score_keys(const Bf16Pages& shape, const uint32_t* queries, const Run* runs, int64_t run_count, float* scores,
                 int64_t stride) {
@@ -36,17 +37,13 @@ void score_keys(const Bf16Pages& shape, const uint32_t* queries, const Run* runs
     for (int v = 0; v < kTileVectors; v++) {
       int64_t vector = std::min(first + v, run_count * kPerPage - 1), slot = vector % kPerPage * kLanes;
       keys[v] = runs[vector / kPerPage].page + slot, positions[v] = runs[vector / kPerPage].position + slot;
-      next_keys[v] = runs[std::min((vector + kTileVectors) / kPerPage, run_count - 1)].page;
+      next_keys[v] = runs[std::min((vector + kTileVectors) / kPerPage + 1, run_count - 1)].page;
       QARL_UNROLL
       for (int h = 0; h < Heads; h++) sums[h][v] = F32{};
     }
     for (int64_t pair = 0; pair < shape.head_dim / 2; pair++) {
-      // Pages are scattered, so the hardware cannot foresee these values or the next keys.
       QARL_UNROLL
-      for (int v = 0; v < kTileVectors; v += kPerPage) {
-        __builtin_prefetch(keys[v] + shape.values_at + pair * kPageSize, 0, 2);
-        __builtin_prefetch(next_keys[v] + pair * kPageSize, 0, 2);
-      }
+      for (int v = 0; v < kTileVectors; v += kPerPage) __builtin_prefetch(next_keys[v] + pair * kPageSize, 0, 2);
       QARL_UNROLL
       for (int step = 0; step < kSteps; step++) {
         QARL_UNROLL
@@ -65,35 +62,37 @@ void score_keys(const Bf16Pages& shape, const uint32_t* queries, const Run* runs
   }
 }
 
-template <int Heads>
+// Gives the `Vectors` vectors of each head's output that start at `word`.
+template <int Heads, int Vectors>
 void mix_values(const Bf16Pages& shape, const Run* runs, int64_t run_count, const float* weights, int64_t stride,
-                const float* totals, bf16* out) {
-  for (int64_t word = 0; word < shape.value_words; word += kPanel / 2) {
-    F32 sums[Heads][kTileVectors];
-    QARL_UNROLL
-    for (int i = 0; i < Heads * kTileVectors; i++) sums[i / kTileVectors][i % kTileVectors] = F32{};
-    const float* weight = weights;
-    for (const Run* run = runs; run < runs + run_count; run++) {
-      const uint32_t* values = run->page + shape.values_at + word;
-      for (int64_t slot = 0; slot < run->count; slot++, weight++, values += shape.value_words) {
+                const float* totals, int64_t word, bf16* out) {
+  F32 sums[Heads][Vectors];
+  QARL_UNROLL
+  for (int i = 0; i < Heads * Vectors; i++) sums[i / Vectors][i % Vectors] = F32{};
+  for (int64_t run = 0; run < run_count; run++) {
+    const uint32_t* values = runs[run].page + shape.values_at + word;
+    const uint32_t* ahead = runs[std::min(run + kRunsAhead, run_count - 1)].page + shape.values_at + word;
+    for (int64_t slot = 0; slot < runs[run].count; slot++, weights++) {
+      int64_t at = slot * shape.value_words;
+      QARL_UNROLL
+      for (int line = 0; line < Vectors / 2 * kLanes; line += kCacheLine / 4) __builtin_prefetch(ahead + at + line, 0, 2);
+      QARL_UNROLL
+      for (int v = 0; v < Vectors; v++) {
+        U32 pairs = read<U32>(values + at + v / 2 * kLanes);
+        F32 value = (F32)(v % 2 ? pairs & 0xFFFF0000 : pairs << 16);
         QARL_UNROLL
-        for (int v = 0; v < kTileVectors; v++) {
-          U32 pairs = read<U32>(values + v / 2 * kLanes);
-          F32 value = (F32)(v % 2 ? pairs & 0xFFFF0000 : pairs << 16);
-          QARL_UNROLL
-          for (int h = 0; h < Heads; h++) sums[h][v] = fma(splat(weight[h * stride]), value, sums[h][v]);
-        }
+        for (int h = 0; h < Heads; h++) sums[h][v] = fma(splat(weights[h * stride]), value, sums[h][v]);
       }
     }
+  }
+  QARL_UNROLL
+  for (int h = 0; h < Heads; h++) {
     QARL_UNROLL
-    for (int h = 0; h < Heads; h++) {
-      QARL_UNROLL
-      for (int v = 0; v < kTileVectors; v += 2) {
-        int64_t at = word + v / 2 * kLanes, left = shape.head_dim / 2 - at;
-        U32 pairs = (U32)round_bf16(sums[h][v] / totals[h]) >> 16 | (U32)round_bf16(sums[h][v + 1] / totals[h]);
-        if (left >= kLanes) write(out + h * shape.head_dim + 2 * at, pairs);
-        else if (left > 0) write(out + h * shape.head_dim + 2 * at, pairs, left);
-      }
+    for (int v = 0; v < Vectors; v += 2) {
+      int64_t at = word + v / 2 * kLanes, left = shape.head_dim / 2 - at;
+      U32 pairs = (U32)round_bf16(sums[h][v] / totals[h]) >> 16 | (U32)round_bf16(sums[h][v + 1] / totals[h]);
+      if (left >= kLanes) write(out + h * shape.head_dim + 2 * at, pairs);
+      else if (left > 0) write(out + h * shape.head_dim + 2 * at, pairs, left);
     }
   }
 }
@@ -114,7 +113,9 @@ void attend(const Bf16Pages& shape, const bf16* q, const float* angles, float sc
   float *scores = score_scratch.get<float>(Heads * stride), totals[Heads];
   score_keys<Heads>(shape, queries, runs, run_count, scores, stride);
   for (int h = 0; h < Heads; h++) totals[h] = exponentiate(scores + h * stride, length, scale);
-  mix_values<Heads>(shape, runs, run_count, scores, stride, totals, out);
+  for_value_vectors(shape.head_dim, [&](int64_t d, auto vectors) {
+    mix_values<Heads, vectors>(shape, runs, run_count, scores, stride, totals, d / 2, out);
+  });
 }
 
 }  // namespace

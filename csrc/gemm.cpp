@@ -5,8 +5,6 @@
 namespace qarl {
 namespace {
 
-constexpr int kCacheLine = 64;
-
 struct Tile {
   int64_t row, column;
   const uint32_t* weights;

@@ -42,43 +42,38 @@ void write_token(const Int8Pages& shape, const bf16* key, const bf16* value, uin
 template <int Heads>
 void score_keys(const Int8Pages& shape, const float* queries, const Run* runs, int64_t run_count, float* scores,
                 int64_t stride, float* value_scales) {
-  constexpr int kPerPage = kPageSize / kLanes, kDimsPerLine = 64 / kPageSize;
+  constexpr int kPerPage = kPageSize / kLanes;
   const int64_t size = shape.head_dim;
-  for (int64_t first = 0; first < run_count * kPerPage; first += kTileVectors) {
-    const int8_t *keys[kTileVectors], *next_page[kTileVectors];
-    const bf16* scales[kTileVectors];
-    int64_t positions[kTileVectors];
-    F32 sums[Heads][kTileVectors];
+  for (int64_t first = 0; first < run_count * kPerPage; first += kSumVectors) {
+    const int8_t *keys[kSumVectors], *next_page[kSumVectors];
+    const bf16* scales[kSumVectors];
+    int64_t positions[kSumVectors];
+    F32 sums[Heads][kSumVectors];
     QARL_UNROLL
-    for (int v = 0; v < kTileVectors; v++) {
+    for (int v = 0; v < kSumVectors; v++) {
       int64_t vector = std::min(first + v, run_count * kPerPage - 1), slot = vector % kPerPage * kLanes;
       const Run& run = runs[vector / kPerPage];
       keys[v] = (const int8_t*)run.page + shape.keys_at + slot;
       scales[v] = (const bf16*)run.page + slot;
       positions[v] = run.position + slot;
-      next_page[v] = (const int8_t*)runs[std::min((vector + kTileVectors) / kPerPage, run_count - 1)].page;
+      next_page[v] = (const int8_t*)runs[std::min((vector + kSumVectors) / kPerPage, run_count - 1)].page;
       __builtin_prefetch(next_page[v], 0, 2);
       QARL_UNROLL
       for (int h = 0; h < Heads; h++) sums[h][v] = F32{};
     }
     for (int64_t d = 0; d < size; d++) {
-      // Pages are scattered, so the hardware cannot foresee these values or the next keys.
-      if (d % kDimsPerLine == 0) {
-        QARL_UNROLL
-        for (int v = 0; v < kTileVectors; v += kPerPage) {
-          __builtin_prefetch(keys[v] + (size + d) * kPageSize, 0, 2);
-          __builtin_prefetch(next_page[v] + shape.keys_at + d * kPageSize, 0, 2);
-        }
-      }
+      // A line of the next page for every few dimensions. Asking again costs less than a branch.
       QARL_UNROLL
-      for (int v = 0; v < kTileVectors; v++) {
+      for (int v = 0; v < kSumVectors; v += kPerPage) __builtin_prefetch(next_page[v] + shape.keys_at + d * kPageSize, 0, 2);
+      QARL_UNROLL
+      for (int v = 0; v < kSumVectors; v++) {
         F32 key = load_codes(keys[v] + d * kPageSize);
         QARL_UNROLL
         for (int h = 0; h < Heads; h++) sums[h][v] = fma(splat(queries[h * size + d]), key, sums[h][v]);
       }
     }
     QARL_UNROLL
-    for (int v = 0; v < kTileVectors; v++) {
+    for (int v = 0; v < kSumVectors; v++) {
       store(value_scales + positions[v], load(scales[v] + kPageSize));
       QARL_UNROLL
       for (int h = 0; h < Heads; h++) store(scores + h * stride + positions[v], sums[h][v] * load(scales[v]));
@@ -86,34 +81,36 @@ void score_keys(const Int8Pages& shape, const float* queries, const Run* runs, i
   }
 }
 
-// `weights` already hold the values' scales.
-template <int Heads>
+// Gives the `Vectors` vectors of each head's output that start at dimension `d`. `weights` hold the values' scales.
+template <int Heads, int Vectors>
 void mix_values(const Int8Pages& shape, const Run* runs, int64_t run_count, const float* weights, int64_t stride,
-                const float* totals, bf16* out) {
-  for (int64_t d = 0; d < shape.head_dim; d += kPanel) {
-    F32 sums[Heads][kTileVectors];
+                const float* totals, int64_t d, bf16* out) {
+  constexpr int kPanelBytes = kPanel * kPageSize, kPanels = Vectors / kTileVectors;
+  const int64_t first_byte = shape.values_at + d * kPageSize;
+  F32 sums[Heads][Vectors];
+  QARL_UNROLL
+  for (int i = 0; i < Heads * Vectors; i++) sums[i / Vectors][i % Vectors] = F32{};
+  for (int64_t run = 0; run < run_count; run++) {
+    const int8_t* values = (const int8_t*)runs[run].page + first_byte;
+    const int8_t* ahead = (const int8_t*)runs[std::min(run + kRunsAhead, run_count - 1)].page + first_byte;
     QARL_UNROLL
-    for (int i = 0; i < Heads * kTileVectors; i++) sums[i / kTileVectors][i % kTileVectors] = F32{};
-    const float* weight = weights;
-    for (const Run* run = runs; run < runs + run_count; run++) {
-      const int8_t* values = (const int8_t*)run->page + shape.values_at + d * kPageSize;
-      for (int64_t slot = 0; slot < run->count; slot++, weight++, values += kPanel) {
+    for (int byte = 0; byte < kPanels * kPanelBytes; byte += kCacheLine) __builtin_prefetch(ahead + byte, 0, 2);
+    for (int64_t slot = 0; slot < runs[run].count; slot++, weights++, values += kPanel) {
+      QARL_UNROLL
+      for (int v = 0; v < Vectors; v++) {
+        F32 value = load_codes(values + v / kTileVectors * kPanelBytes + v % kTileVectors * kLanes);
         QARL_UNROLL
-        for (int v = 0; v < kTileVectors; v++) {
-          F32 value = load_codes(values + v * kLanes);
-          QARL_UNROLL
-          for (int h = 0; h < Heads; h++) sums[h][v] = fma(splat(weight[h * stride]), value, sums[h][v]);
-        }
+        for (int h = 0; h < Heads; h++) sums[h][v] = fma(splat(weights[h * stride]), value, sums[h][v]);
       }
     }
+  }
+  QARL_UNROLL
+  for (int h = 0; h < Heads; h++) {
     QARL_UNROLL
-    for (int h = 0; h < Heads; h++) {
-      QARL_UNROLL
-      for (int v = 0; v < kTileVectors; v++) {
-        int64_t at = d + v * kLanes, left = shape.head_dim - at;
-        if (left >= kLanes) store(out + h * shape.head_dim + at, sums[h][v] / totals[h]);
-        else if (left > 0) store(out + h * shape.head_dim + at, sums[h][v] / totals[h], left);
-      }
+    for (int v = 0; v < Vectors; v++) {
+      int64_t at = d + v * kLanes, left = shape.head_dim - at;
+      if (left >= kLanes) store(out + h * shape.head_dim + at, sums[h][v] / totals[h]);
+      else if (left > 0) store(out + h * shape.head_dim + at, sums[h][v] / totals[h], left);
     }
   }
 }
@@ -136,7 +133,9 @@ void attend(const Int8Pages& shape, const bf16* q, const float* angles, float sc
     totals[h] = exponentiate(weights, length, scale);
     for (int64_t i = 0; i < length; i += kLanes) store(weights + i, load(weights + i) * load(value_scales + i));
   }
-  mix_values<Heads>(shape, runs, run_count, scores, stride, totals, out);
+  for_value_vectors(shape.head_dim, [&](int64_t d, auto vectors) {
+    mix_values<Heads, vectors>(shape, runs, run_count, scores, stride, totals, d, out);
+  });
 }
 
 }  // namespace

@@ -14,6 +14,8 @@ namespace qarl {
 // Columns of a weight that one GEMM tile covers.
 constexpr int kPanel = kLanes * kTileVectors;
 
+constexpr int kCacheLine = 64;
+
 constexpr int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
 constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 
