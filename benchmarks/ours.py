@@ -57,6 +57,7 @@ def step(args: argparse.Namespace) -> dict[str, Any]:
                 lr=workloads.LEARNING_RATE,
                 out=out,
                 callback=stop,
+                cuda_graphs=not args.profile,  # A replay would pass the timers by.
                 **given(args, "scheme", "head_scheme", "kv_cache", "backward", "optimizer"),
             )
         except _Measured as measured:

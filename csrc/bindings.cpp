@@ -1,7 +1,10 @@
 // One instruction set's Python module. Buffers arrive as addresses, so nothing here links against torch.
 #include <nanobind/nanobind.h>
 
+#include <functional>
 #include <type_traits>
+#include <utility>
+#include <vector>
 
 #include "kernels.h"
 #include "threads.h"
@@ -22,9 +25,26 @@ namespace {
 template <class T>
 using Passed = std::conditional_t<std::is_pointer_v<T>, uintptr_t, T>;
 
+// While a thread records, the kernels that it runs are also listed, with their arguments.
+thread_local bool is_recording = false;
+thread_local std::vector<std::function<void()>> recorded_calls;
+
 template <class Result, class... Args>
 void bind(nb::module_& module, const char* name, Result (*kernel)(Args...)) {
-  module.def(name, [kernel](Passed<Args>... args) { return kernel((Args)args...); }, nb::call_guard<nb::gil_scoped_release>());
+  auto call = [kernel](Passed<Args>... args) {
+    if (is_recording) recorded_calls.push_back([=] { kernel((Args)args...); });
+    return kernel((Args)args...);
+  };
+  module.def(name, call, nb::call_guard<nb::gil_scoped_release>());
+}
+
+// One function that repeats the calls recorded since this was last asked. None if there were none.
+nb::object take_recorded_calls() {
+  if (recorded_calls.empty()) return nb::none();
+  auto repeat = [calls = std::exchange(recorded_calls, {})] {
+    for (const auto& call : calls) call();
+  };
+  return nb::cpp_function(std::move(repeat), nb::call_guard<nb::gil_scoped_release>());
 }
 
 // Those of this CPU's features that some instruction set needs. Ask the portable module: the others may not load.
@@ -65,6 +85,8 @@ QARL_DEFINE_MODULE(QARL_MODULE) {
   using namespace qarl;
   module.def("cpu_features", cpu_features);
   module.def("keep_freed_memory", keep_freed_memory);
+  module.def("set_recording", [](bool on) { is_recording = on; });
+  module.def("take_recorded_calls", take_recorded_calls);
   module.def("use_threads", [](uintptr_t address) { torch_parallel_for = (decltype(torch_parallel_for))address; });
   for_each_kernel([&](const char* name, auto kernel) { bind(module, name, kernel); });
 }

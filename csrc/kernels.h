@@ -41,6 +41,7 @@ void int8_attention(const bf16* qkv, int64_t tokens, int64_t heads, int64_t kv_h
 // rowwise.cpp
 void rms_norm(const float* x, const float* weight, int64_t rows, int64_t width, float eps, bf16* out);
 void swiglu(const bf16* gate_up, int64_t rows, int64_t width, bf16* out);
+void scale_columns(const bf16* x, const bf16* factors, int64_t rows, int64_t width, bf16* out);
 void route(const float* logits, int64_t rows, int64_t experts, int64_t top_k, bool renormalize, int64_t* chosen,
            float* weights);
 void combine(const bf16* outputs, const int64_t* places, const float* weights, const float* residual, int64_t rows,
@@ -98,6 +99,7 @@ void for_each_kernel(F f) {
   f("int8_attention", int8_attention);
   f("rms_norm", rms_norm);
   f("swiglu", swiglu);
+  f("scale_columns", scale_columns);
   f("route", route);
   f("combine", combine);
   f("score", score);

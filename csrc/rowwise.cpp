@@ -26,6 +26,14 @@ void swiglu(const bf16* gate_up, int64_t rows, int64_t width, bf16* out) {
   });
 }
 
+void scale_columns(const bf16* x, const bf16* factors, int64_t rows, int64_t width, bf16* out) {
+  parallel_for(rows, width / 6, [=](int64_t r) {
+    for_vectors(width, [&](int64_t i, int n) QARL_LAMBDA {
+      store(out + r * width + i, load(x + r * width + i, n) * load(factors + i, n), n);
+    });
+  });
+}
+
 void route(const float* logits, int64_t rows, int64_t experts, int64_t top_k, bool renormalize, int64_t* chosen,
            float* weights) {
   parallel_for(rows, experts * top_k, [=](int64_t r) {

@@ -85,4 +85,6 @@ def emulated_kernels(name):
     subprocess.run([*compiler, *objects, "-o", program], check=True)
     torch.Tensor.data_ptr = lambda tensor: Pointer(tensor)
     with mock.patch.object(native, "load", return_value=RemoteModule([*runner, program])):
-        return CpuKernels(name)
+        kernels = CpuKernels(name)
+    kernels.recorder = lambda: None  # Recording is the Python module's work, and the server has none.
+    return kernels

@@ -14,7 +14,6 @@ from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
 from qarl.records import Rollout, pages_for
 from qarl.sample.detokenizer import Detokenizer
-from qarl.sample.replay import MOST_STEPS
 from qarl.sample.runner import Draw, ModelRunner, Token
 from qarl.sample.sampling import Sampling
 from qarl.sample.scheduler import Batch, Response, Scheduler
@@ -146,7 +145,7 @@ class Engine:
         """As many decode steps as every request has tokens and pages for."""
         progresses = [progress for _, progress in rows]
         fewest_left = min(progress.tokens_left for progress in progresses)
-        num_steps = self.scheduler.reserve_steps(batch, min(fewest_left, MOST_STEPS))
+        num_steps = self.scheduler.reserve_steps(batch, min(fewest_left, self._runner.most_steps))
         uniforms = np.stack([progress.rng.random(num_steps) for progress in progresses])
         tokens = self._runner.replay(batch.segments, uniforms, progresses[0].request.sampling)
         return _Steps(rows, tokens, num_steps)

@@ -5,6 +5,8 @@ bucket's buffers, and recordings last only as long as the cache and the weights 
 
 The device does not wait for the host between steps. It gets the page tables, positions and random numbers of several
 steps at once, each step takes its tokens from the one before, and the host reads the results one step late.
+
+On a CPU every row costs time, so nothing is padded, and the scheduler sees every step.
 """
 
 import math
@@ -16,6 +18,7 @@ import torch
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
+from qarl.kernels.cpu.recorder import CpuRecorder
 from qarl.kernels.protocol import Recorder, Scores, Step
 from qarl.model.transformer import Transformer
 from qarl.records import PAGE_SIZE, Segment
@@ -33,6 +36,11 @@ def bucket(rows: int) -> int:
             return size
     largest = _SMALL_BUCKETS[-1]
     return math.ceil(rows / largest) * largest
+
+
+def most_steps(record: Recorder | None) -> int:
+    """How many steps to run between two visits to the scheduler. A row that ends is computed until the next."""
+    return 1 if isinstance(record, CpuRecorder) else MOST_STEPS
 
 
 @dataclass(frozen=True)
@@ -72,6 +80,7 @@ class ReplayedDecoder:
         self._model = model
         self._caches = caches
         self._record = record
+        self._on_cpu = isinstance(record, CpuRecorder)
         self._padding = Segment(tokens=[0], start=0, prompt_length=0, pages=[spare_page])
         self._table_width = table_width
         self._recordings: dict[int, _Recording] = {}
@@ -81,7 +90,7 @@ class ReplayedDecoder:
         """The next tokens of one-token segments, step by step. `uniforms` is [segments, steps]."""
         device = self._model.kernels.device
         rows, num_steps = uniforms.shape
-        size = bucket(rows)
+        size = rows if self._on_cpu else bucket(rows)
         padded_segments = segments + [self._padding] * (size - rows)
         batch = TokenBatch.of(padded_segments, device, most_pages=self._table_width)
         layouts = batch.decode_layouts(num_steps)
@@ -90,6 +99,8 @@ class ReplayedDecoder:
         uniforms_by_step = torch.from_numpy(padded_uniforms).to(device)
 
         if size not in self._recordings:
+            if self._on_cpu:
+                self._recordings.clear()  # Each holds its own logits, and there are as many sizes as rows.
             self._recordings[size] = self._new_recording(batch, uniforms_by_step[0].clone())
         recording = self._recordings[size]
         recording.batch.copy_(batch)

@@ -13,7 +13,7 @@ from qarl.kernels.batch import TokenBatch
 from qarl.kernels.protocol import Scores
 from qarl.model.transformer import Transformer
 from qarl.records import Segment
-from qarl.sample.replay import ReplayedDecoder
+from qarl.sample.replay import ReplayedDecoder, most_steps
 from qarl.sample.sampling import Sampling, draw
 from qarl.sample.settings import HOST_CACHE_GIB, EngineSettings
 
@@ -44,7 +44,9 @@ class ModelRunner:
         allowed_pages = int(_cache_bytes(model, settings) / self._page_bytes)
         self.num_pages = allowed_pages if max_pages is None else min(allowed_pages, max_pages)
 
-        self.replays = settings.cuda_graphs and model.kernels.recorder() is not None
+        record = model.kernels.recorder() if settings.cuda_graphs else None
+        self.replays = record is not None
+        self.most_steps = most_steps(record)
         spare_pages = 1 if self.replays else 0
         self._caches = model.new_caches(self.num_pages + spare_pages)
         self._table_width = 1

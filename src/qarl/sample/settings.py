@@ -81,4 +81,4 @@ class EngineSettings(Settings):
     prefill_tokens: Annotated[int, Incidental] = Field(1024, gt=0)
     """The most tokens in one forward of the sampler."""
     cuda_graphs: Annotated[bool, Incidental] = True
-    """On a GPU, record decode steps as CUDA graphs and replay them. The samples do not change."""
+    """Record decode steps and replay them, on a GPU as CUDA graphs. The samples do not change."""

@@ -15,10 +15,11 @@ from qarl.kernels.cpu.gradients import CpuGradients
 from qarl.kernels.cpu.lm_head import SparseHeadBackward
 from qarl.kernels.cpu.native import address
 from qarl.kernels.cpu.products import IntegerBackward
+from qarl.kernels.cpu.recorder import CpuRecorder
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.lm_head import DenseHeadBackward
 from qarl.kernels.products import DequantizedBackward
-from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Scores
+from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Recorder, Scores
 from qarl.kernels.settings import BackwardName
 from qarl.quant.formats import BF16, INT4, INT8, QuantizedWeight, Scheme
 
@@ -40,8 +41,8 @@ class CpuKernels:
     def free_memory(self) -> int | None:
         return None
 
-    def recorder(self) -> None:
-        return None
+    def recorder(self) -> Recorder | None:
+        return CpuRecorder(self._native)
 
     def quantize(self, weight: Tensor, scheme: Scheme) -> QuantizedWeight:
         if scheme.weights is BF16:
@@ -173,7 +174,7 @@ class CpuKernels:
         return experts, weights
 
     def combine(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor, multiplier: float) -> Tensor:
-        out = torch.empty_like(residual)
+        out = torch.empty(residual.shape, dtype=float32)
         self._native.combine(
             address(outputs, bfloat16), address(places, int64), address(weights, float32), address(residual, float32),
             *places.shape, residual.shape[1], multiplier, out.data_ptr(),
