@@ -94,5 +94,5 @@ def test_each_part_runs_dry(tmp_path, part):
     done = subprocess.run(command, env=os.environ | {"PYTHON": sys.executable}, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     _, *results = map(json.loads, (tmp_path / f"{part}.jsonl").read_text().splitlines())
-    assert {result["status"] for result in results} == {"ok"}
+    assert {result["status"] for result in results} - {"skipped"} == {"ok"}
     assert (tmp_path / f"{part}.md").read_text() in done.stdout

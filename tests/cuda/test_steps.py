@@ -23,14 +23,16 @@ gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_gpu)])
 
 @devices
 @pytest.mark.parametrize(
-    ("family", "scheme", "kv_cache"),
-    [("qwen3", "w8a8", "bf16"), ("qwen3_moe", "w4a16", "bf16"), ("qwen3", "w8a8", "int8")],
+    ("family", "scheme", "kv_cache", "calibration"),
+    [("qwen3", "w8a8", "bf16", "none"), ("qwen3_moe", "w4a16", "bf16", "auto"), ("qwen3", "w8a8", "int8", "auto")],
 )
-def test_training_moves_the_weights_with_no_mismatch(tiny_model, tmp_path, device, family, scheme, kv_cache):
+def test_training_moves_the_weights_with_no_mismatch(
+    tiny_model, tmp_path, device, family, scheme, kv_cache, calibration
+):
     run = qarl.train(
         model=tiny_model(family, num_hidden_layers=1), data=[{"prompt": "2+2", "answer": "4"}], reward=parity,
         out=tmp_path, device=device, scheme=scheme, steps=2, lr=1e-2, prompts_per_step=1, samples_per_prompt=6,
-        max_new_tokens=3, temperature=0.7, kv_cache=kv_cache,
+        max_new_tokens=3, temperature=0.7, kv_cache=kv_cache, calibration=calibration,
     )  # fmt: skip
     assert [line["mismatch/max_abs"] for line in run.metrics] == [0, 0]
     assert all(line["weights/flipped"] > 0 for line in run.metrics)
