@@ -1,7 +1,7 @@
 // Keeping int8 products exact where they are summed in 16 bits.
 //
 // A narrow sum takes two codes from each word of a chunk. Whatever the weights, it is exact while the sizes of those
-// activation codes add up to at most 258 (258 * 127 < 2^15), and no pair of them adds up to more than 128
+// activation codes add up to at most 255 (255 * 128 < 2^15), and no pair of them adds up to more than 128
 // (128 * 255 < 2^15). The few words that break a limit are moved out of the row, and multiplied apart.
 #pragma once
 
@@ -32,7 +32,7 @@ QARL_INLINE I32 byte_of(U32 words, int index) { return (I32)(words << (24 - 8 * 
 
 // Replaces a row's outliers with zeros, and lists them in `room`, which must hold two for each word.
 inline Outliers move_outliers(uint32_t* words, int64_t count, Outlier* room) {
-  constexpr uint32_t kLargestSum = 258, kLargestPair = 128, kPairTooLarge = 999;
+  constexpr uint32_t kLargestSum = 255, kLargestPair = 128, kPairTooLarge = 999;
   constexpr int kChunk = ByteDot::kChunk;
   auto size_of = [](I32 x) QARL_LAMBDA { return x < 0 ? -x : x; };
 
