@@ -11,11 +11,12 @@ from safetensors.torch import load_file
 from training.runs import train, weights
 
 import qarl
+from qarl.cli import main
 from qarl.errors import QarlError
 from qarl.export.folder import export
 from qarl.model.folder import ModelFolder
 from qarl.quant.dither import random_offsets
-from qarl.quant.formats import SCHEMES, dequantize, quantize
+from qarl.quant.formats import SCHEMES, QuantizedWeight, dequantize, quantize
 from qarl.quant.given_scales import quantize_to_scales
 
 PROMPT, RESPONSE = tiny.random_ids(9), tiny.random_ids(30, seed=1)
@@ -151,6 +152,19 @@ def test_the_librarys_own_checkpoints_keep_their_codes(tmp_path, caplog, preset,
         assert torch.equal(found[name][0], codes) and torch.equal(found[name][1], scales.bfloat16()), name
 
 
+def test_sums_are_exact_with_the_code_that_only_other_libraries_use(kernels):
+    """Activations of every size up to 127, against weights of -128."""
+    codes = torch.full((16, 256), -128, dtype=torch.int8)
+    weight = QuantizedWeight(
+        codes.to(kernels.device), torch.ones(16, 1, device=kernels.device).bfloat16(), SCHEMES["w8a8"]
+    )
+    x = torch.arange(-520, 520)[:, None].add(torch.arange(256) % 8).div(8).floor()
+    x[:, -1] = 127
+    for rows in (x, *x.split(2)):
+        sums = kernels.gemm(rows.to(kernels.device, torch.bfloat16), kernels.pack(weight), dtype=torch.float32)
+        assert torch.equal(sums.cpu(), rows @ codes.float().T)
+
+
 def test_one_of_three_fused_matrices_cannot_be_ignored(tmp_path):
     made_by_the_library(tmp_path, "W8A8", ignore=["lm_head", "re:.*k_proj"])
     with pytest.raises(QarlError, match=r"`ignore`.*all or none"):
@@ -198,3 +212,10 @@ def test_gguf_is_refused_by_name(tmp_path):
     for model in (tmp_path, tmp_path / "model.gguf"):
         with pytest.raises(QarlError, match="GGUF format"):
             ModelFolder(model)
+
+
+def test_mismatch_measures_the_checkpoints_own_codes(tiny_model, tmp_path, capsys):
+    start = exported(tiny_model(), tmp_path / "start", scheme="w4a16")
+    assert main(["mismatch", str(start), "--scheme", "w4a16", "--max-new-tokens", "4", "--json"]) == 0
+    costs = json.loads(capsys.readouterr().out)["schemes"]["w4a16"]
+    assert costs["kl_from_bf16"] == costs["kl_without_calibration"] < 2e-3

@@ -17,7 +17,7 @@ from qarl.kernels.protocol import Kernels
 from qarl.kernels.select import select_kernels
 from qarl.learn.mismatch import measure_gap
 from qarl.learn.settings import UpdateSettings
-from qarl.model.calibration import UNCALIBRATED, Calibration
+from qarl.model.calibration import GIVEN_SCALES, UNCALIBRATED, Calibration
 from qarl.model.folder import ModelFolder
 from qarl.model.footprint import model_bytes, require_room
 from qarl.model.layers import Moe
@@ -163,7 +163,11 @@ class _Comparison:
 
     def costs(self, plan: Plan, calibration: Calibration) -> dict[str, Any]:
         temperature = self.sampling.temperature
-        plain_kl = self._kl(self._quantize(plan, UNCALIBRATED, self.kv_cache)) if calibration.dithers else None
+        # A quantized checkpoint keeps its codes, with or without calibration.
+        keeps_codes = any(key.endswith(GIVEN_SCALES) for key in calibration.tensors)
+        plain_kl = None
+        if calibration.dithers and not keeps_codes:
+            plain_kl = self._kl(self._quantize(plan, UNCALIBRATED, self.kv_cache))
         if plan == self.bf16.weights.plan and self.kv_cache == self.bf16.kv_cache:
             model, rollouts = self.bf16, self.bf16_rollouts
             aligned_learner = bf16_learner = self.bf16_forward

@@ -10,6 +10,7 @@ from qarl.errors import QarlError
 from qarl.export.checkpoint import CheckpointModel
 from qarl.model import hub
 from qarl.model.adapter_config import ADAPTER_CONFIG
+from qarl.model.brought_settings import is_adapter
 from qarl.model.files import local_path, write_json
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import stacked_with, stored_name
@@ -52,11 +53,11 @@ def write_adapter(out: Path, source: CheckpointModel, run: Identity) -> None:
 def _base_model(run: Identity) -> dict[str, str]:
     """The run's --model in the form that peft takes: a model folder, or a hub name with its revision apart."""
     model = run.settings["model"]
-    if (path := local_path(model)) and (path / ADAPTER_CONFIG).exists():
+    if is_adapter(model):
         raise QarlError(
             f"the run began from the adapter {model}, and peft cannot stack another on it. Use --format hf."
         )
-    if path:
+    if path := local_path(model):
         is_run = (path / "config.toml").exists()
         return {"base_model_name_or_path": str(ModelFolder(model).path) if is_run else model}
     commit = run.fingerprints.get(COMMIT)

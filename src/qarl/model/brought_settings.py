@@ -17,20 +17,13 @@ PROMPT_SETTINGS = ("system_prompt", "prompt_template", "chat_template_args")
 
 def stored_prompts(model: str | os.PathLike[str]) -> dict[str, Any]:
     """Those of a model folder or a hub model. Empty if it has none."""
-    folder = _find(model)
-    if folder is None or not os.path.isfile(folder / PROMPTS_FILE):  # noqa: PTH113
-        return {}
-    return only(read_json(folder / PROMPTS_FILE), PROMPT_SETTINGS)
+    return only(_read(_find_folder(model), PROMPTS_FILE), PROMPT_SETTINGS)
 
 
 def stored_quantization(model: str | os.PathLike[str]) -> dict[str, Any]:
     """The settings with which a quantized checkpoint, or an adapter's base, keeps its codes. Empty for other models."""
-    folder = _find(model)
-    if folder is None:
-        return {}
-    is_adapter = os.path.isfile(folder / ADAPTER_CONFIG)  # noqa: PTH113
-    has_config = os.path.isfile(folder / "config.json")  # noqa: PTH113
-    if is_adapter or (has_config and read_json(folder / "config.json").get("quantization_config")):
+    folder = _find_folder(model)
+    if _has(folder, ADAPTER_CONFIG) or _read(folder, "config.json").get("quantization_config"):
         # This imports torch, which takes seconds.
         from qarl.model.folder import ModelFolder
 
@@ -38,7 +31,19 @@ def stored_quantization(model: str | os.PathLike[str]) -> dict[str, Any]:
     return {}
 
 
-def _find(model: str | os.PathLike[str]) -> Path | None:
+def is_adapter(model: str) -> bool:
+    return _has(_find_folder(model), ADAPTER_CONFIG)
+
+
+def _has(folder: Path | None, file: str) -> bool:
+    return folder is not None and os.path.isfile(folder / file)  # noqa: PTH113
+
+
+def _read(folder: Path | None, file: str) -> dict[str, Any]:
+    return read_json(folder / file) if folder and _has(folder, file) else {}
+
+
+def _find_folder(model: str | os.PathLike[str]) -> Path | None:
     name = os.fspath(model)
     try:
         return local_path(name) or hub.download(name)

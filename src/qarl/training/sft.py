@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 from qarl.data.loading import ProblemSet
 from qarl.data.turns import TurnEncoder
+from qarl.evaluate.grading import Encoded
 from qarl.learn.learner import Learner
 from qarl.learn.passes import Passes
 from qarl.run.folder import RunFolder
@@ -44,13 +45,15 @@ def load_and_fine_tune(
     conversations = encoder.encode_all(training, most_tokens)
     sets = {name: encoder.encode_all(held_out, most_tokens) for name, held_out in evaluation.items()}
 
-    all_ids = []
+    # To the checks that RL shares, each whole sequence is a prompt.
+    as_prompts: Encoded = []
     for conversation in conversations:
-        all_ids += [(conversation, each.prompt_ids + each.token_ids) for each in conversation.sequences]
-    changes.check_prompts(folder, loop.model, list(all_ids), data_was_reread=False, new_encodings=list)
+        for sequence in conversation.sequences:
+            as_prompts.append((conversation, sequence.prompt_ids + sequence.token_ids))
+    changes.check_prompts(folder, loop.model, as_prompts, data_was_reread=False, new_encodings=list)
     folder.check_length(loop.total_steps(len(conversations)))
     if loop.memory_check:
-        check_memory(model.config, unsampled, max(len(ids) for _, ids in all_ids), folder.ranks)
+        check_memory(model.config, unsampled, max(len(ids) for _, ids in as_prompts), folder.ranks)
 
     learner = make_learner(settings, folder, model)
     dataset = Conversations(conversations, loop.prompts_per_step, settings.update.seed)
