@@ -178,6 +178,7 @@ class Ops:
                 logprobs[rows] = scores.logprobs
                 if needs_backward:
                     head_backward.keep(chunk, logits, scores)
+                del logits  # So that the next chunk's can take their memory.
             return logprobs
 
         def backward(grad: Tensor, hidden: Tensor) -> tuple[Tensor]:

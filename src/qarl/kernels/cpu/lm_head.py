@@ -47,10 +47,11 @@ class SparseHeadBackward(DenseHeadBackward):
             counts.data_ptr(), columns.data_ptr(), values.data_ptr(),
         )  # fmt: skip
         most_per_row = min(_MOST_OF_VOCABULARY * vocab_size, _MOST_OF_CAPACITY * _CAPACITY)
-        if counts.sum() > rows * most_per_row or counts.max() > _CAPACITY:
+        longest = int(counts.max())
+        if counts.sum() > rows * most_per_row or longest > _CAPACITY:
             super().keep(chunk, logits, scores)
             return
-        self._entries[chunk] = _Entries(counts, columns, values)
+        self._entries[chunk] = _Entries(counts, columns[:, :longest].contiguous(), values[:, :longest].contiguous())
 
     def backward(self, chunk: int, grad: Tensor, hidden: Tensor, tokens: Tensor, buffers: WeightBuffers) -> Tensor:
         if chunk not in self._entries:
@@ -59,7 +60,7 @@ class SparseHeadBackward(DenseHeadBackward):
         vocab_size, width = self.weight.shape
         entries = self._entries.pop(chunk)
         scaled_grad = grad / self.temperature
-        sparse = (address(scaled_grad, float32), len(grad), _CAPACITY, *(part.data_ptr() for part in entries))
+        sparse = (address(scaled_grad, float32), *entries.values.shape, *(part.data_ptr() for part in entries))
 
         for _, buffer in buffers:
             assert isinstance(buffer, Tensor), "LoRA never adapts the head"
