@@ -11,10 +11,11 @@ from tiny import FAMILIES, make_model, random_ids, transformers_logprobs
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qarl.kernels import lm_head
+from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Adapters, Masters
-from qarl.model.packing import response_logprobs
+from qarl.model.packing import response_logprobs, response_states
 from qarl.model.plan import make_plan
 from qarl.model.saving import save_model
 from qarl.model.transformer import Transformer
@@ -184,15 +185,16 @@ class Memory(TorchDispatchMode):
         return result
 
 
-def test_recomputation_keeps_far_less_for_the_backward(tiny_model):
-    model, _ = build(tiny_model("qwen2", num_hidden_layers=8), select_kernels())
+@pytest.mark.parametrize(("backward", "factor"), [("float", 3), ("auto", 2)])
+def test_recomputation_keeps_far_less_for_the_backward(tiny_model, backward, factor):
+    model, _ = build(tiny_model("qwen2", num_hidden_layers=8), select_kernels(backward=backward))
     kept = []
     for recompute in (False, True):
         with Memory() as memory:
             logprobs = response_logprobs(model, responses((4, 100)), 1.0, recompute)
         kept.append(memory.now)
         assert logprobs[0].requires_grad
-    assert kept[1] < kept[0] / 3
+    assert kept[1] < kept[0] / factor
 
 
 @pytest.mark.parametrize(
@@ -208,3 +210,25 @@ def test_the_memory_of_logits_is_bounded_by_the_chunk_in_the_backward_too(tiny_m
         loss(response_logprobs(model, responses((3, *lengths)), 1.0)).backward()
     bound = 4 * (lm_head.LOGITS_KEPT + 3 * lm_head.LOGITS_PER_CHUNK + 2 * 8 * 151_936)
     assert 4 * lm_head.LOGITS_PER_CHUNK < memory.peak < bound < 151_936 * sum(lengths) * 4 / 3
+
+
+@pytest.mark.parametrize("scheme", ["w8a8", "bf16"])
+def test_the_cpus_auto_backward_keeps_less_than_the_float_one_for_a_close_gradient(tiny_model, scheme):
+    path, batch = tiny_model("qwen2", num_hidden_layers=4), responses((4, 200))
+    kept, results = [], []
+    for backward in ("auto", "float"):
+        model, masters = build(path, CpuKernels(backward=backward), scheme=scheme)
+        with Memory() as memory:
+            hidden = response_states(model, batch)
+        kept.append(memory.now)
+        del hidden
+        results.append(gradients(model, masters, batch))
+    assert kept[0] < (0.7 if scheme == "w8a8" else 0.9) * kept[1]
+    assert_close(*results, 0.01)
+
+
+def test_a_norms_weight_of_zero_still_has_its_gradient(tiny_model):
+    model, masters = build(tiny_model(), CpuKernels(), scheme="bf16")
+    masters.value("model.layers.0.input_layernorm.weight")[::2] = 0
+    model = Transformer(Weights.quantize(model.config, model.weights.plan, model.kernels, masters), masters)
+    assert_matches_oracle(model, masters)

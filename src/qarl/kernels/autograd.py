@@ -3,16 +3,18 @@
 Weights are not autograd's leaves. Their gradients are added straight to the learner's `GradientBuffers`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.heads import AttentionHeads
+from qarl.kernels.nodes import apply, compute_again
 from qarl.kernels.protocol import Kernels, PackedWeight, WeightBuffer, WeightBuffers
+from qarl.quant.formats import INT8
 
 
 class GradientBuffers(Protocol):
@@ -78,7 +80,7 @@ class Ops:
             self.kernels.gradients.add_rows(grad_x, rows, grad)
             return (grad_x,)
 
-        return _apply(forward, backward, x)
+        return apply(forward, backward, x)
 
     def linear(
         self,
@@ -94,12 +96,22 @@ class Ops:
         def forward(x: Tensor, residual: Tensor | None) -> Tensor:
             return self.kernels.gemm(x, layer.weight, offsets, layer.bias, residual, multiplier, dtype)
 
-        def backward(grad: Tensor, x: Tensor, residual: Tensor | None) -> tuple[Tensor, Tensor | None]:
+        has_residual = residual is not None
+
+        def backward(grad: Tensor, x: Tensor) -> tuple[Tensor, Tensor | None]:
             grad_output = grad if multiplier == 1 else grad * multiplier
             grad_x = self._linear_backward(layer, grad_output, x, offsets)
-            return grad_x, None if residual is None else grad
+            return grad_x, grad if has_residual else None
 
-        return _apply(forward, backward, x, residual)
+        return apply(forward, backward, x, residual, keep=lambda result, x, residual: (x,))
+
+    def gate_up(self, x: Tensor, layer: Linear, most_bytes: int) -> Tensor:
+        """`linear`, for the largest result in a layer. Above `most_bytes`, an int8 GEMM may run again in its place."""
+        result = self.linear(x, layer)
+        is_cheap = layer.weight.scheme.activations is INT8
+        if is_cheap and self.kernels.gradients.saves_memory and result.nbytes > most_bytes:
+            compute_again(result, lambda x: self.kernels.gemm(x, layer.weight, bias=layer.bias))
+        return result
 
     def rms_norm(self, x: Tensor, norm: Norm) -> Tensor:
         def forward(x: Tensor) -> Tensor:
@@ -110,7 +122,17 @@ class Ops:
             self._add_gradient(f"{norm.name}.weight", grad_weight)
             return (grad_x,)
 
-        return _apply_cheap(forward, backward, x)
+        def keep_result(result: Tensor, x: Tensor) -> tuple[Tensor, Tensor]:
+            mean_square = torch.linalg.vector_norm(x, dim=1, keepdim=True).square() / x.shape[1]
+            return result, (mean_square + norm.eps).sqrt()
+
+        def backward_from_result(grad: Tensor, result: Tensor, rms: Tensor) -> tuple[Tensor]:
+            return backward(grad, result.float().div_(norm.weight).mul_(rms))
+
+        # The result is half the size of the input, and gives it back closely enough unless a weight is zero.
+        if torch.is_grad_enabled() and self.kernels.gradients.saves_memory and norm.weight.all():
+            return apply(forward, backward_from_result, x, keep=keep_result)
+        return compute_again(apply(forward, backward, x), forward)
 
     def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         def forward(qkv: Tensor) -> Tensor:
@@ -119,13 +141,13 @@ class Ops:
         def backward(grad: Tensor, qkv: Tensor, attended: Tensor) -> tuple[Tensor]:
             return (self.kernels.gradients.attention(grad, qkv, attended, rope, batch, heads),)
 
-        return _apply(forward, backward, qkv, with_result=True)
+        return apply(forward, backward, qkv, keep=lambda attended, qkv: (qkv, attended))
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         def backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor]:
             return (self.kernels.gradients.swiglu(grad, gate_up),)
 
-        return _apply_cheap(self.kernels.swiglu, backward, gate_up)
+        return compute_again(apply(self.kernels.swiglu, backward, gate_up), self.kernels.swiglu)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their weights. Only the weights have a gradient."""
@@ -137,7 +159,7 @@ class Ops:
         def backward(grad: Tensor, logits: Tensor) -> tuple[Tensor]:
             return (self.kernels.gradients.route(grad, logits, experts, renormalize),)
 
-        return experts, _apply(forward, backward, logits)
+        return experts, apply(forward, backward, logits)
 
     def dispatch(self, x: Tensor, order: Tensor, places: Tensor) -> Tensor:
         """Copy each token's row to its `places`, one for each of its experts. `order` is the inverse of `places`."""
@@ -149,7 +171,7 @@ class Ops:
         def backward(grad: Tensor, x: Tensor) -> tuple[Tensor]:
             return (self.kernels.gradients.dispatch(grad, places),)
 
-        return _apply_cheap(forward, backward, x)
+        return compute_again(apply(forward, backward, x), forward)
 
     def combine(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor, multiplier: float) -> Tensor:
         """See `Kernels.combine`."""
@@ -157,11 +179,11 @@ class Ops:
         def forward(outputs: Tensor, weights: Tensor, residual: Tensor) -> Tensor:
             return self.kernels.combine(outputs, places, weights, residual, multiplier)
 
-        def backward(grad: Tensor, outputs: Tensor, weights: Tensor, residual: Tensor) -> tuple[Tensor, ...]:
+        def backward(grad: Tensor, outputs: Tensor, weights: Tensor) -> tuple[Tensor, ...]:
             grad_outputs, grad_weights = self.kernels.gradients.combine(grad * multiplier, outputs, places, weights)
             return grad_outputs, grad_weights, grad
 
-        return _apply(forward, backward, outputs, weights, residual)
+        return apply(forward, backward, outputs, weights, residual, keep=lambda *_: (outputs, weights))
 
     def logprobs(self, hidden: Tensor, head: Linear, tokens: Tensor, temperature: float) -> Tensor:
         """Each row's log-prob of its token. Logits are made a chunk of rows at a time, in the backward too."""
@@ -189,7 +211,7 @@ class Ops:
             head_backward.finish()
             return (grad_hidden,)
 
-        return _apply(forward, backward, hidden)
+        return apply(forward, backward, hidden)
 
     def _linear_backward(self, layer: Linear, grad: Tensor, x: Tensor, offsets: Tensor | None) -> Tensor:
         """Add the gradients of the layer's matrices and biases, and return that of its input."""
@@ -217,65 +239,3 @@ class Ops:
         buffer = self._buffer(name)
         if isinstance(buffer, Tensor):
             buffer.add_(grad)
-
-
-def _apply(
-    forward: Callable[..., Tensor], backward: Callable[..., Any], *inputs: Tensor | None, with_result: bool = False
-) -> Tensor:
-    """Run `forward(*inputs)`. `backward(grad, *inputs)` must give the gradient of each input.
-
-    `with_result` adds the forward's result to the backward's arguments.
-    """
-    if torch.is_grad_enabled():
-        return _Function.apply(forward, backward, with_result, *inputs)
-    return forward(*inputs)
-
-
-def _apply_cheap(forward: Callable[..., Tensor], backward: Callable[..., Any], x: Tensor) -> Tensor:
-    """As `_apply`, but a kernel that reads the result does not keep it for the backward: it is computed again there."""
-    result = _apply(forward, backward, x)
-    node: Any = result.grad_fn
-    if node is not None:
-        node.compute_again = forward
-    return result
-
-
-class _Function(torch.autograd.Function):
-    """`ctx` is the kernel's node in the graph, and so the `grad_fn` of its result."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        forward: Callable[..., Tensor],
-        backward: Callable[..., Any],
-        with_result: bool,
-        *inputs: Tensor | None,
-    ) -> Tensor:
-        ctx.gradients = backward
-        ctx.inputs = None
-        ctx.cheap_nodes = {}
-        kept = list(inputs)
-        for index, x in enumerate(inputs):
-            if x is not None and hasattr(x.grad_fn, "compute_again"):
-                ctx.cheap_nodes[index] = x.grad_fn
-                kept[index] = None
-        result = forward(*inputs)
-        if with_result:
-            kept.append(result)
-        ctx.save_for_backward(*kept)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        inputs = _inputs_of(ctx)
-        ctx.inputs = None
-        return None, None, None, *ctx.gradients(grad.contiguous(), *inputs)
-
-
-def _inputs_of(node: Any) -> list[Tensor]:
-    # Hold them until the node's own backward: under `checkpoint`, saved tensors can be read only once.
-    if node.inputs is None:
-        node.inputs = list(node.saved_tensors)
-        for index, source in node.cheap_nodes.items():
-            node.inputs[index] = source.compute_again(*_inputs_of(source))
-    return node.inputs

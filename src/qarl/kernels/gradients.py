@@ -22,6 +22,8 @@ class Gradients:
     def __init__(self, dtype: torch.dtype) -> None:
         self.dtype = dtype
         """What matrices are multiplied in: bf16 where the hardware has it, else fp32."""
+        self.saves_memory = False
+        """Whether to give a little time and precision for keeping fewer activations. `Ops` says how."""
 
     def for_products(self, grad: Tensor) -> Tensor:
         """A gradient in the type that the backend's `GemmBackward` takes."""

@@ -1,5 +1,6 @@
 """A model as a list of layer specs, and the names and shapes of all its weights."""
 
+import math
 import re
 from dataclasses import dataclass, field, fields, is_dataclass
 from functools import cached_property
@@ -118,6 +119,10 @@ class ModelConfig:
                 for name, (num_outputs, _) in gemm.shapes.items():
                     shapes[f"{name}.bias"] = (num_outputs,)
         return shapes
+
+    @cached_property
+    def num_parameters(self) -> int:
+        return sum(math.prod(shape) for shape in self.shapes.values())
 
     def trained_shapes(self, lora_rank: int) -> dict[str, Shape]:
         """Every weight, or with a LoRA rank the two factors of each projection."""

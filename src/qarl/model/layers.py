@@ -77,10 +77,13 @@ class Mlp:
         self.multiplier = weights.config.residual_multiplier
         self.gate_up = weights.linears[f"{layer}.mlp.gate_proj"]
         self.down = weights.linears[f"{layer}.mlp.down_proj"]
+        # All layers' gates together may keep about a byte for each parameter, and the early layers go first.
+        depth = 1 + int(layer.rpartition(".")[2])
+        self.most_bytes_kept = weights.config.num_parameters // depth
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         ops = self.ops
-        gate_up = ops.linear(x, self.gate_up)
+        gate_up = ops.gate_up(x, self.gate_up, self.most_bytes_kept)
         activated = ops.swiglu(gate_up)
         return ops.linear(activated, self.down, residual=residual, multiplier=self.multiplier, dtype=float32)
 

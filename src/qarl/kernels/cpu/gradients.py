@@ -19,6 +19,7 @@ class CpuGradients(Gradients):
     def __init__(self, native: ModuleType, dtype: torch.dtype, backward: BackwardName) -> None:
         super().__init__(dtype)
         self._native = native
+        self.saves_memory = backward == "auto"
         # With AMX, torch's bf16 products are faster than any in vector registers.
         has_amx = dtype is bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False)
         self.in_integers = backward == "auto" and bool(native.has_pair_dot()) and not has_amx

@@ -17,6 +17,8 @@ _CAPACITY = int(1 / THRESHOLD) + 64
 # A chunk is flat if its rows keep more than this share of the vocabulary, or of their capacity, on average.
 _MOST_OF_VOCABULARY = 1 / 16
 _MOST_OF_CAPACITY = 1 / 2
+# Enough rows for a GEMM to run at full speed. More would only take memory.
+_MOST_ROWS = 128
 
 
 class _Entries(NamedTuple):
@@ -32,6 +34,7 @@ class SparseHeadBackward(DenseHeadBackward):
 
     def __init__(self, kernels: Kernels, native: ModuleType, weight: PackedWeight, temperature: float) -> None:
         super().__init__(kernels, weight, temperature)
+        self.rows_per_chunk = min(self.rows_per_chunk, _MOST_ROWS)
         self._native = native
         self._entries: dict[int, _Entries] = {}
         self._weight_rows: Tensor | None = None
