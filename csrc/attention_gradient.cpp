@@ -91,7 +91,7 @@ struct Job {
 };
 
 struct Span {
-  int32_t first, count, prompt_first, seen_before;
+  int32_t first, count, prompt_first, seen_before, skipped;
   int64_t length() const { return seen_before + count; }
   int64_t token(int64_t position) const { return position < seen_before ? prompt_first + position : first + position - seen_before; }
 };
@@ -120,7 +120,7 @@ void differentiate(const Job& job, const Span& span, int64_t head, Matrix to_key
   Matrix to_queries = zeros(scratch[6], kQueriesAtOnce, job.padded);
   Matrix scores{scratch[7].get<float>(kQueriesAtOnce * columns), columns};
   Matrix to_scores{scratch[8].get<float>(kQueriesAtOnce * columns), columns};
-  for (int64_t start = 0; start < span.count * sharing; start += kQueriesAtOnce) {
+  for (int64_t start = span.skipped * sharing; start < span.count * sharing; start += kQueriesAtOnce) {
     int64_t rows = std::min(kQueriesAtOnce, span.count * sharing - start);
     auto position = [&](int64_t r) { return span.seen_before + (start + r) / sharing; };
     auto column = [&](int64_t r) { return (head * sharing + (start + r) % sharing) * size; };
@@ -171,7 +171,7 @@ void differentiate_all(const Job& job, const int32_t* segments, int64_t count) {
   }
   parallel_for(count * kv_heads, kLong, [&](int64_t i) {
     const Span& span = spans[i / kv_heads];
-    for (int64_t head = i % kv_heads, p = span.seen_before; p < span.length(); p++) {
+    for (int64_t head = i % kv_heads, p = span.seen_before + span.skipped; p < span.length(); p++) {
       const float* total = totals.row(head * tokens + span.token(p));
       bf16* key = job.out + span.token(p) * job.width + (job.heads + head) * head_dim;
       rotate(total, job.rope + p * head_dim, -1.f, head_dim, key);

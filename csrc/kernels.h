@@ -56,8 +56,8 @@ void rms_norm_gradient(const bf16* grad, const float* x, const float* weight, in
                        float* to_x, int64_t blocks, float* to_weight);
 void swiglu_gradient(const bf16* grad, const bf16* gate_up, int64_t rows, int64_t width, bf16* out);
 
-// attention_gradient.cpp. `segments` is [count, 4]: the first token, the number of tokens, and for a response the
-// first token and the length of its prompt. A prompt has length 0 there, and its responses follow it.
+// attention_gradient.cpp. `segments` is [count, 5]: the first token and the number of tokens, those of a response's prompt
+// (a prompt has length 0 there), and how many of the tokens are only keys, since earlier segments had their queries.
 void attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
                         const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out);
 void int8_attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,

@@ -1,5 +1,6 @@
 """The parts of the backward that torch's CPU operators would take several passes over."""
 
+import sys
 from types import ModuleType
 
 import torch
@@ -19,6 +20,8 @@ class CpuGradients(Gradients):
     def __init__(self, native: ModuleType, dtype: torch.dtype, backward: BackwardName) -> None:
         super().__init__(dtype)
         self._native = native
+        # Threads share out segments and key heads, so one long response would leave some of them idle.
+        self._queries_per_segment = 256 if backward == "auto" else sys.maxsize
         self.saves_memory = backward == "auto"
         # With AMX, torch's bf16 products are faster than any in vector registers.
         has_amx = dtype is bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False)
@@ -47,13 +50,16 @@ class CpuGradients(Gradients):
     def attention(
         self, grad: Tensor, qkv: Tensor, attended: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads
     ) -> Tensor:
-        # For each segment: its first token and its length, then those of the prompt that it follows, if any.
+        # csrc/kernels.h describes a segment.
         spans = []
         end = 0
         for lengths in batch.groups:
             prompt = end
             for index, length in enumerate(lengths):
-                spans.append((end, length, prompt, lengths[0] if index else 0))
+                prompt_length = lengths[0] if index else 0
+                for start in range(0, max(length, 1), self._queries_per_segment):
+                    stop = min(start + self._queries_per_segment, length)
+                    spans.append((end, stop, prompt, prompt_length, start))
                 end += length
         segments = torch.tensor(spans, dtype=torch.int32)
         out = torch.empty_like(qkv)
