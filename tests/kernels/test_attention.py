@@ -130,7 +130,7 @@ def test_where_the_shared_prompt_ends_changes_no_bit(kernels, heads):
 @shapes
 @pytest.mark.parametrize(
     ("prompt", "responses"),
-    [(9, [7]), pytest.param(21, [0, 250, 1, 30, *[2] * 8], marks=[pytest.mark.slow] if NAMES == ["triton"] else [])],
+    [(9, [7]), pytest.param(21, [0, 270, 1, 30, *[2] * 8], marks=[pytest.mark.slow] if NAMES == ["triton"] else [])],
     ids=["one", "many"],
 )
 def test_the_gradient_matches_autograd_in_float64(kernels, heads, prompt, responses):
