@@ -13,7 +13,8 @@ from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu import native
 from qarl.kernels.cpu.gradients import CpuGradients
 from qarl.kernels.cpu.lm_head import SparseHeadBackward
-from qarl.kernels.cpu.native import address
+from qarl.kernels.cpu.memory import empty
+from qarl.kernels.cpu.native import FORMATS, address
 from qarl.kernels.cpu.products import IntegerBackward
 from qarl.kernels.cpu.recorder import CpuRecorder
 from qarl.kernels.heads import AttentionHeads
@@ -22,8 +23,6 @@ from qarl.kernels.products import DequantizedBackward
 from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Recorder, Scores
 from qarl.kernels.settings import BackwardName
 from qarl.quant.formats import BF16, INT4, INT8, QuantizedWeight, Scheme
-
-_FORMATS = native.FORMATS
 
 
 class CpuKernels:
@@ -51,10 +50,10 @@ class CpuKernels:
         *rows, k = weight.shape
         group = scheme.group or k
         divisors = torch.tensor(scheme.divisors, dtype=float32)
-        codes = torch.empty(*rows, k * scheme.weights.bits // 8, dtype=scheme.weights.storage)
+        codes = empty(*rows, k * scheme.weights.bits // 8, dtype=scheme.weights.storage)
         scales = torch.empty(*rows, k // group, dtype=bfloat16)
         self._native.quantize(
-            weight.data_ptr(), weight.dtype is float32, math.prod(rows), k, _FORMATS[scheme.weights], group,
+            weight.data_ptr(), weight.dtype is float32, math.prod(rows), k, FORMATS[scheme.weights], group,
             divisors.data_ptr(), len(divisors), codes.data_ptr(), scales.data_ptr(),
         )  # fmt: skip
         return QuantizedWeight(codes, scales, scheme)
@@ -64,10 +63,10 @@ class CpuKernels:
             return weight.codes.to(dtype)
         format = weight.scheme.weights
         *rows, k = weight.shape
-        out = torch.empty(weight.shape, dtype=dtype)
+        out = empty(*weight.shape, dtype=dtype)
         self._native.dequantize(
             address(weight.codes, format.storage), address(weight.scales, bfloat16), math.prod(rows), k,
-            _FORMATS[format], weight.scheme.group or k, out.data_ptr(), dtype is float32,
+            FORMATS[format], weight.scheme.group or k, out.data_ptr(), dtype is float32,
         )  # fmt: skip
         return out
 
@@ -78,8 +77,8 @@ class CpuKernels:
         experts = math.prod(stack)
         panels = math.ceil(n / self._panel)
         words = math.ceil(k * format.bits / 32)
-        codes = torch.empty(experts, panels, words, self._panel, dtype=int32)
-        self._native.pack(address(weight.codes, format.storage), experts, n, k, _FORMATS[format], codes.data_ptr())
+        codes = empty(experts, panels, words, self._panel, dtype=int32)
+        self._native.pack(address(weight.codes, format.storage), experts, n, k, FORMATS[format], codes.data_ptr())
         scales = weight.scales
         if scales is not None:
             padded = F.pad(scales, (0, 0, 0, -n % self._panel))
@@ -89,8 +88,8 @@ class CpuKernels:
     def unpack(self, weight: PackedWeight) -> QuantizedWeight:
         format = weight.scheme.weights
         *stack, n, k = weight.shape
-        codes = torch.empty(*stack, n, k // 2 if format is INT4 else k, dtype=format.storage)
-        self._native.unpack(weight.codes.data_ptr(), math.prod(stack), n, k, _FORMATS[format], codes.data_ptr())
+        codes = empty(*stack, n, k // 2 if format is INT4 else k, dtype=format.storage)
+        self._native.unpack(weight.codes.data_ptr(), math.prod(stack), n, k, FORMATS[format], codes.data_ptr())
         scales = weight.scales
         if scales is not None:
             padded = scales.mT.reshape(*stack, -1, scales.shape[2])
@@ -98,7 +97,7 @@ class CpuKernels:
         return QuantizedWeight(codes, scales, weight.scheme)
 
     def count_flips(self, old: PackedWeight, new: PackedWeight) -> int:
-        format = _FORMATS[new.scheme.weights]
+        format = FORMATS[new.scheme.weights]
         return self._native.count_flips(old.codes.data_ptr(), new.codes.data_ptr(), new.codes.numel(), format)
 
     def gemm(
@@ -116,11 +115,11 @@ class CpuKernels:
         scheme = weight.scheme
         if k != weight.shape[-1]:
             raise TypeError(f"rows of {k} values cannot meet a weight of shape {weight.shape}")
-        out = torch.empty(m, n, dtype=dtype)
+        out = empty(m, n, dtype=dtype)
         self._native.gemm(
             address(x, bfloat16), m, address(offsets, int32), weight.codes.data_ptr(),
             address(weight.scales, bfloat16), 1 if offsets is None else weight.shape[0], n, k,
-            _FORMATS[scheme.weights], scheme.group or k, _FORMATS[scheme.activations], address(bias, float32),
+            FORMATS[scheme.weights], scheme.group or k, FORMATS[scheme.activations], address(bias, float32),
             address(residual, float32), multiplier, out.data_ptr(), dtype is float32,
         )  # fmt: skip
         return out
@@ -141,7 +140,7 @@ class CpuKernels:
 
     def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
         tokens = qkv.shape[0]
-        out = torch.empty(tokens, heads.num_heads * heads.head_dim, dtype=bfloat16)
+        out = empty(tokens, heads.num_heads * heads.head_dim, dtype=bfloat16)
         kernel = self._native.int8_attention if heads.cache_format is INT8 else self._native.attention
         kernel(
             address(qkv, bfloat16), tokens, heads.num_heads, heads.num_kv_heads, heads.head_dim,
@@ -153,14 +152,14 @@ class CpuKernels:
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         rows, width = x.shape
-        out = torch.empty(rows, width, dtype=bfloat16)
+        out = empty(rows, width, dtype=bfloat16)
         self._native.rms_norm(address(x, float32), address(weight, float32), rows, width, eps, out.data_ptr())
         return out
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         rows = gate_up.shape[0]
         size = gate_up.shape[1] // 2
-        out = torch.empty(rows, size, dtype=bfloat16)
+        out = empty(rows, size, dtype=bfloat16)
         self._native.swiglu(address(gate_up, bfloat16), rows, size, out.data_ptr())
         return out
 
@@ -174,7 +173,7 @@ class CpuKernels:
         return experts, weights
 
     def combine(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor, multiplier: float) -> Tensor:
-        out = torch.empty(residual.shape, dtype=float32)
+        out = empty(*residual.shape, dtype=float32)
         self._native.combine(
             address(outputs, bfloat16), address(places, int64), address(weights, float32), address(residual, float32),
             *places.shape, residual.shape[1], multiplier, out.data_ptr(),

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, bfloat16, float32
 
 from qarl.kernels.batch import TokenBatch
+from qarl.kernels.cpu.memory import empty
 from qarl.kernels.cpu.native import address
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
@@ -33,7 +34,7 @@ class CpuGradients(Gradients):
 
     def rms_norm(self, grad: Tensor, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, ...]:
         rows, width = x.shape
-        grad_x = torch.empty_like(x)
+        grad_x = empty(rows, width, dtype=float32)
         # Each block of rows sums into a row of its own, so the result does not depend on the threads.
         partial = x.new_empty(rows // _ROWS_PER_BLOCK + 1, width)
         self._native.rms_norm_gradient(
@@ -43,7 +44,7 @@ class CpuGradients(Gradients):
         return grad_x, partial.sum(0)
 
     def swiglu(self, grad: Tensor, gate_up: Tensor) -> Tensor:
-        out = torch.empty_like(gate_up)
+        out = empty(*gate_up.shape, dtype=bfloat16)
         self._native.swiglu_gradient(address(grad, bfloat16), address(gate_up, bfloat16), *grad.shape, out.data_ptr())
         return out
 
@@ -62,7 +63,7 @@ class CpuGradients(Gradients):
                     spans.append((end, stop, prompt, prompt_length, start))
                 end += length
         segments = torch.tensor(spans, dtype=torch.int32)
-        out = torch.empty_like(qkv)
+        out = empty(*qkv.shape, dtype=bfloat16)
         is_int8 = heads.cache_format is INT8
         kernel = self._native.int8_attention_gradient if is_int8 else self._native.attention_gradient
         kernel(

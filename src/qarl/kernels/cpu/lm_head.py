@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, bfloat16, float32, int32, int64
 
+from qarl.kernels.cpu.memory import empty
 from qarl.kernels.cpu.native import address
 from qarl.kernels.lm_head import DenseHeadBackward
 from qarl.kernels.protocol import Kernels, PackedWeight, Scores, WeightBuffers
@@ -42,8 +43,8 @@ class SparseHeadBackward(DenseHeadBackward):
     def keep(self, chunk: int, logits: Tensor, scores: Scores) -> None:
         rows, vocab_size = logits.shape
         counts = torch.empty(rows, dtype=int32)
-        columns = torch.empty(rows, _CAPACITY, dtype=int32)
-        values = torch.empty(rows, _CAPACITY, dtype=float32)
+        columns = empty(rows, _CAPACITY, dtype=int32)
+        values = empty(rows, _CAPACITY, dtype=float32)
         self._native.thin_softmax_gradient(
             address(logits, float32), rows, vocab_size, self.temperature, address(scores.tokens, int64),
             address(scores.logprobs, float32), THRESHOLD, _CAPACITY,

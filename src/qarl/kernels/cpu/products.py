@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from types import ModuleType
 
-import torch
 from torch import Tensor, bfloat16, float32, int32
 
+from qarl.kernels.cpu.memory import empty
 from qarl.kernels.cpu.native import FORMATS, address
 from qarl.kernels.protocol import Kernels, LoraBuffers, PackedWeight, WeightBuffers
 from qarl.quant.formats import UNQUANTIZED, QuantizedWeight
@@ -44,7 +44,7 @@ class IntegerBackward:
 
     def _matmul(self, grad: Tensor, outputs: slice, matrix: QuantizedWeight, offsets: Tensor | None) -> Tensor:
         """`grad[:, outputs] @ matrix`, expert by expert."""
-        result = torch.zeros(len(grad), matrix.shape[-1], dtype=float32)
+        result = empty(len(grad), matrix.shape[-1], dtype=float32).zero_()
         _run(self._native.add_input_gradient, grad, outputs, matrix, offsets, result)
         return result
 
