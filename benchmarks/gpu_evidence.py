@@ -19,6 +19,9 @@ WORKLOADS: dict[str, Callable[..., list[Launch]]] = {
     "decode 256 x 512": partial(decode_step, rows=256, context=512),
     "update 8 x 1024": partial(update, responses=8, length=1024),
 }
+# Instructions for each tensor-core instruction before 4-bit codes were repacked, by card and scheme. This command
+# printed them with Triton 3.9 in the commit that added it.
+FIRST_4_BIT_LOOP = {(80, "w4a16"): 19.9, (80, "w4a8"): 22.8, (90, "w4a16"): 94.0, (90, "w4a8"): 127.5}
 # The constants that tell a kernel's binaries apart in the table.
 _SHOWN = ("N", "K", "WIDTH", "ROWS", "COLUMNS", "SPREAD")
 

@@ -20,11 +20,7 @@ from qarl.kernels.batch import TokenBatch  # noqa: E402
 from qarl.kernels.heads import AttentionHeads  # noqa: E402
 from qarl.model.packing import response_states  # noqa: E402
 from qarl.quant.formats import INT8, SCHEMES  # noqa: E402
-from qarl.records import (  # noqa: E402
-    Segment,
-    Sequence,
-    pages_for,
-)
+from qarl.records import Segment, Sequence, pages_for  # noqa: E402
 from qarl.sample.sampling import Sampling, draw  # noqa: E402
 
 # The most shared memory that one block can have. sm_86 has as little as sm_89.
@@ -95,9 +91,10 @@ def test_every_kernel_of_a_model_compiles_and_fits_the_card(name, card, scheme):
         sample(model, 3)
         for layer in model.weights.linears.values():
             KERNELS.dequantize(KERNELS.unpack(layer.weight), torch.bfloat16)
-    expected = {"_gemm", "_rotate", "_attend", "_rms_norm", "_swiglu", "_draw", "_score"}
+    expected = {"_gemm", "_add_splits", "_rotate", "_attend", "_rms_norm", "_swiglu", "_draw", "_score"}
     expected |= {"_route", "_combine"} if name == MOE else set()
     expected |= {"_quantize", "_dequantize"} if scheme != "bf16" else set()
+    expected |= {"_pack", "_unpack"} if scheme.startswith("w4") else set()
     assert {binary.name for binary in binaries} == expected
     check(set(binaries), card, scheme)
 
@@ -110,12 +107,14 @@ def test_the_experts_gemm_of_each_scheme_uses_its_tensor_cores(card, scheme):
     check(set(binaries), card, scheme)
 
 
-def test_every_batch_size_runs_the_same_binaries():
+def test_every_batch_size_runs_the_same_binaries_but_for_the_tiled_kernels():
+    """test_resources.py holds the tiled kernels' binaries to one order of sums."""
+    tiled = {"_gemm", "_add_splits", "_attend", "_merge_splits"}
     launched = []
     for tokens in (3, 1, 16, 240):
-        with compiling(90) as binaries:
+        with recording(90) as launches:
             sample(build(QWEN3_30B_A3B, "w8a8")[0], tokens)
-        launched.append(binaries)
+        launched.append([launch.compile(90) for launch in launches if launch.again and launch.name not in tiled])
     assert launched[0]
     assert all(binaries == launched[0] for binaries in launched)
 
@@ -154,10 +153,12 @@ def test_attention_compiles_with_the_int8_cache(card):
 
 def check_attention(card, heads):
     batch = TokenBatch.of([Segment([0], 0, 1, [0])], KERNELS.device)
+    prefill = TokenBatch.of([Segment([0, 0], 0, 2, [0])], KERNELS.device)
     qkv, rope = meta(1, sum(heads.qkv_sizes)), meta(1, heads.head_dim, dtype=torch.float32)
     with compiling(card) as binaries:
         KERNELS.attention(qkv, rope, batch, KERNELS.new_cache(1, heads), heads)
-    assert [binary.name for binary in binaries] == ["_rotate", "_attend"]
+        KERNELS.attention(meta(2, qkv.shape[1]), rope, prefill, KERNELS.new_cache(1, heads), heads)
+    assert [binary.name for binary in binaries] == ["_rotate", "_attend", "_merge_splits", "_rotate", "_attend"]
     check(binaries, card)
 
 

@@ -63,9 +63,11 @@ def test_gemm_matches_float64(kernels, scheme, n, k, group, rows):
     x, weight, bias, residual = uneven(rows, k).bfloat16(), uneven(n, k), torch.randn(n), torch.randn(rows, n)
     exact, size = exact_product(x, weight, scheme)
     ready = packed(kernels, weight, scheme)
+    # A GPU's tensor cores add FP8 products in about 14 bits, and truncate.
+    bound = 1e-3 if kernels.name == "triton" and scheme.weights is quant.FP8 else 2e-6
     wide = kernels.gemm(x.to(device), ready, None, bias.to(device), residual.to(device), 0.3, torch.float32).cpu()
-    assert ((wide - (residual + 0.3 * (exact + bias))).abs() <= 2e-6 * (size + 1)).all()
-    assert ((kernels.gemm(x.to(device), ready).cpu() - exact).abs() <= 2e-6 * size + exact.abs() / 256).all()
+    assert ((wide - (residual + 0.3 * (exact + bias))).abs() <= bound * (size + 1)).all()
+    assert ((kernels.gemm(x.to(device), ready).cpu() - exact).abs() <= bound * size + exact.abs() / 256).all()
 
 
 @pytest.mark.parametrize("scheme", ["w8a8", "w4a8"])

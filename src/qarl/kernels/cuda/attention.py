@@ -1,7 +1,14 @@
 """Paged attention: one kernel for decode, prefill and training.
 
-Keys are taken in blocks that start at the sequence's position 0, wherever their pages lie. A block that lies wholly
-after a query multiplies its sums by exactly 1 and adds exactly 0, so its neighbours in a tile cannot change its bits.
+Each output has one order of sums, which the token's position sets. A sequence is cut into splits at fixed positions,
+wherever its pages lie, and a split into blocks. A split's softmax runs over its blocks in order, and the splits are
+merged in order. Either one program does all that for a tile of queries or, to fill the card while decoding, splits have
+programs of their own and a second kernel merges them.
+
+Keys that lie after a query multiply its sums by exactly 1 and add exactly 0, so its neighbours change none of its bits.
+
+Tiles are computed transposed, as in the GEMM: keys and values are the left operand, widened in registers if they are
+int8, and the few queries of a decode step are the narrow right one.
 """
 
 import math
@@ -13,23 +20,28 @@ from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cache import codes_and_scales
+from qarl.kernels.cuda import tiling
 from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
 from qarl.kernels.cuda.quantize import int8_codes, int8_scale
-from qarl.kernels.cuda.tiling import attention_tile
+from qarl.kernels.cuda.widening import BF16_UNIT, side_by_side, widen_byte
 from qarl.kernels.heads import AttentionHeads
 from qarl.quant.formats import INT8
 from qarl.records import PAGE_SIZE
 
 _PAGE = tl.constexpr(PAGE_SIZE)
-_ROWS = 64
+# Below every score. It is finite so that a split with no keys for a query gives zeros, and not NaN.
+_LOWEST = tl.constexpr(-3e38)
+# A split's weights are summed in whole parts of this, since whole numbers add exactly in any order. Each is at most 1,
+# so int32 holds the sum of a split of under 1,024 keys.
+_PARTS = tl.constexpr(2.0**21)
+# Spreading stops at about this many programs. Then each takes several splits.
+_ENOUGH_PROGRAMS = 4096
 
 
 def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
     tokens = len(qkv)
-    shape = {"QUERIES": heads.num_heads, "KEYS": heads.num_kv_heads, "SIZE": heads.head_dim}
     queries = qkv.new_empty(tokens, heads.num_heads * heads.head_dim)
-    out = torch.empty_like(queries)
     scales = None
     if heads.cache_format is INT8:
         cache, scales = codes_and_scales(cache)
@@ -38,17 +50,48 @@ def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads
     num_rows = tokens * (heads.num_heads + 2 * heads.num_kv_heads)
     launch(
         _rotate, (tiles(num_rows, rows),), qkv, rope, batch.layout, queries, cache, scales, tokens,
-        **shape, ROWS=rows, COLUMNS=columns, num_warps=8,
+        QUERIES=heads.num_heads, KEYS=heads.num_kv_heads, SIZE=heads.head_dim, ROWS=rows, COLUMNS=columns, num_warps=8,
     )  # fmt: skip
+    return _attend_to_cache(queries, batch, cache, scales, heads)
 
-    rows = max(_ROWS, power_of_two(heads.num_heads // heads.num_kv_heads))
-    columns = max(16, power_of_two(heads.head_dim))
+
+def _attend_to_cache(
+    queries: Tensor, batch: TokenBatch, cache: Tensor, scales: Tensor | None, heads: AttentionHeads
+) -> Tensor:
+    """Grids depend on the batch's shapes and never on its values, so a CUDA graph can replay them."""
+    tokens = len(queries)
+    segments, table_width = batch.tables.shape
+    splits = tiles((table_width - 1) * PAGE_SIZE, tiling.ATTENTION_SPLIT)
+    tile = tiling.attention_tile(tokens, segments, splits)
+    sharing = heads.num_heads // heads.num_kv_heads
+    rows = max(tile.rows, power_of_two(sharing))
+    columns = max(32, power_of_two(heads.head_dim))
+    if scales is not None:
+        # The kernel reads int8 codes in pairs.
+        cache = cache.view(torch.int16)
+
+    out = torch.empty_like(queries)
+    if tile.spread:
+        totals = queries.new_empty(tokens, heads.num_heads, splits, heads.head_dim, dtype=torch.float32)
+        tops = totals.new_empty(tokens, heads.num_heads, splits)
+        masses = torch.empty_like(tops)
+        programs = tokens * heads.num_kv_heads
+        grid = (programs, min(splits, tiles(_ENOUGH_PROGRAMS, programs)))
+    else:
+        totals = tops = masses = None
+        query_tiles = tiles(tokens, rows // sharing) + segments - 1
+        grid = (query_tiles * heads.num_kv_heads, 1)
+
+    shape = {"QUERIES": heads.num_heads, "SIZE": heads.head_dim, "SPLIT": tiling.ATTENTION_SPLIT, "COLUMNS": columns}
     launch(
-        _attend, (tokens, heads.num_kv_heads), queries, cache, scales, batch.layout, batch.tables, out,
-        tokens, batch.tables.shape[1], heads.scale * math.log2(math.e),
-        **shape, ROWS=rows, COLUMNS=columns, BLOCK=64 if columns <= 128 else 32, num_warps=4,
-        num_stages=attention_tile().stages,
+        _attend, grid, queries, cache, scales, batch.layout, batch.tables, totals, tops, masses, out, tokens,
+        table_width, splits, heads.scale * math.log2(math.e), **shape, KEYS=heads.num_kv_heads, ROWS=rows,
+        BLOCK=64 if columns <= 128 else 32, SPREAD=tile.spread, num_warps=4, num_stages=tile.stages,
+        maxnreg=tile.registers,
     )  # fmt: skip
+    if tile.spread:
+        grid = (tokens, heads.num_heads)
+        launch(_merge_splits, grid, totals, tops, masses, batch.layout, out, splits, **shape, num_warps=1)
     return out
 
 
@@ -87,63 +130,175 @@ def _rotate(
     tl.store(cached + column + HALF, second, inside & (head >= QUERIES))
 
 
-@triton.jit(do_not_specialize=["tokens", "table_width"])
+@triton.jit(do_not_specialize=["tokens", "table_width", "splits"])
 def _attend(
-    queries, cache, scales, layout, tables, out, tokens, table_width, scale, QUERIES: tl.constexpr, KEYS: tl.constexpr,
-    SIZE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr,
+    queries, cache, scales, layout, tables, totals, tops, masses, out, tokens, table_width, splits, scale,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr, BLOCK: tl.constexpr, SPREAD: tl.constexpr,
 ):  # fmt: skip
-    """A tile is up to SPAN tokens of one segment, with all the query heads that share one key head.
-
-    There is a program for every token, so the grid needs nothing from the device. Only a tile's first token works.
-    """
+    """A tile is up to SPAN tokens of one segment, with all the query heads that share one key head."""
     SHARING: tl.constexpr = QUERIES // KEYS
-    SPAN: tl.constexpr = ROWS // SHARING
-    leader = tl.program_id(0).to(tl.int64)
-    place = layout + leader * 3
-    start, segment = tl.load(place), tl.load(place + 2)
-    if (start % SPAN != 0) & (tl.load(place - 1, leader > 0, other=-1) == segment):
+    SPAN: tl.constexpr = 1 if SPREAD else ROWS // SHARING
+    key_head = (tl.program_id(0) % KEYS).to(tl.int64)
+    # Later tokens have more keys, so they start first.
+    tile = ((tl.num_programs(0) - 1 - tl.program_id(0)) // KEYS).to(tl.int64)
+    leader = tile if SPREAD else _first_token(layout, tokens, tile, SPAN)
+    segment = tl.load(layout + leader * 3 + 2).to(tl.int64)
+    if not SPREAD and leader // SPAN + segment != tile:
         return
 
-    key_head = tl.program_id(1).to(tl.int64)
-    row, column = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
-    token, position = leader + row // SHARING, start + row // SHARING
-    in_span = (position // SPAN == start // SPAN) & (token < tokens)
+    row = tl.arange(0, ROWS)[None, :]
+    token = leader + row // SHARING
+    in_span = (token // SPAN == leader // SPAN) & (token < tokens)
     has_row = tl.load(layout + token * 3 + 2, in_span, other=-1) == segment
-    at = (token * QUERIES + key_head * SHARING + row % SHARING) * SIZE + column
-    query = tl.load(queries + at, has_row & (column < SIZE), other=0)
-
-    table = tables + segment.to(tl.int64) * table_width
-    prompt = tl.load(table)
-    gap = (_PAGE - prompt % _PAGE) % _PAGE
+    position = tl.load(layout + leader * 3) + row // SHARING
     last = tl.max(tl.where(has_row, position, 0))
-    top = tl.full((ROWS, 1), float("-inf"), tl.float32)
-    mass, total = tl.full((ROWS, 1), 0, tl.float32), tl.full((ROWS, COLUMNS), 0, tl.float32)
-    for block in range(0, last + 1, BLOCK):
-        seen = block + tl.arange(0, BLOCK)
-        # A response starts a new page.
-        stored = tl.where(seen < prompt, seen, seen + gap)
-        slot = tl.load(table + 1 + stored // _PAGE, seen <= last, other=0).to(tl.int64) * _PAGE + stored % _PAGE
-        cached = cache + (slot[:, None] * 2 * KEYS + key_head) * SIZE + column
-        written = (seen[:, None] <= last) & (column < SIZE)
-        keys, values = tl.load(cached, written, other=0), tl.load(cached + KEYS * SIZE, written, other=0)
-        if scales is not None:
-            # bf16 holds every int8 code exactly. The scales go onto the scores and the weights.
-            keys = narrow(keys.to(tl.float32))
-            values = narrow(values.to(tl.float32))
-            key_scales_at = scales + slot[None, :] * 2 * KEYS + key_head
-            key_scales = widen(tl.load(key_scales_at, seen[None, :] <= last, other=0))
-            value_scales = widen(tl.load(key_scales_at + KEYS, seen[None, :] <= last, other=0))
 
-        scores = dot(query, tl.trans(keys), tl.full((ROWS, BLOCK), 0, tl.float32)) * scale
+    channel = tl.arange(0, COLUMNS)[:, None]
+    if scales is not None:
+        # Widening puts the even channels before the odd ones.
+        channel = channel % (COLUMNS // 2) * 2 + channel // (COLUMNS // 2)
+    head = token * QUERIES + key_head * SHARING + row % SHARING
+    inside = has_row & (channel < SIZE)
+    query = tl.load(queries + head * SIZE + channel, inside, other=0)
+    table = tables + segment * table_width
+
+    top, mass, total = _nothing_seen((1, ROWS), (COLUMNS, ROWS))
+    for split in range(tl.program_id(1), last // SPLIT + 1, tl.num_programs(1)):
+        start = (tl.cast(split, tl.int64) * SPLIT).to(tl.int32)
+        end = tl.minimum(start + SPLIT, last + 1)
+        split_top, split_mass, split_total = _attend_split(
+            query, position, cache, scales, table, key_head, start, end, scale, KEYS, SIZE, BLOCK
+        )
+        if SPREAD:
+            at = head * splits + split
+            tl.store(tops + at, split_top, has_row)
+            tl.store(masses + at, split_mass, has_row)
+            tl.store(totals + at * SIZE + channel, split_total, inside)
+        else:
+            top, mass, total = _merge(top, mass, total, split_top, split_mass, split_total)
+    if not SPREAD:
+        tl.store(out + head * SIZE + channel, narrow(total / mass), inside)
+
+
+@triton.jit
+def _attend_split(
+    query, position, cache, scales, table, key_head, start, end, scale, KEYS: tl.constexpr, SIZE: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Over the keys from `start` to `end`: each query's top score, its weights' sum and its weighted sum of values."""
+    COLUMNS: tl.constexpr = query.shape[0]
+    ROWS: tl.constexpr = query.shape[1]
+    PER_LOAD: tl.constexpr = 1 if scales is None else 2
+    WIDTH: tl.constexpr = SIZE // PER_LOAD
+    column = tl.arange(0, COLUMNS // PER_LOAD)
+    has_column = column < WIDTH
+    prompt = tl.load(table)
+    seen = start + tl.arange(0, BLOCK)
+    if scales is not None:
+        next_scales = _load_scales(scales, table, prompt, key_head, seen, end, KEYS)
+
+    top, masses, total = _nothing_seen((BLOCK, ROWS), (COLUMNS // PER_LOAD, ROWS))
+    # An int8 cache's even channels are summed in `total`, and its odd ones here.
+    odd_total = total
+    for block in range(start, end, BLOCK):
+        seen = block + tl.arange(0, BLOCK)
+        written = seen < end
+        key_at = _find_keys(table, prompt, key_head, seen, end, KEYS)
+        keys_at = key_at[:, None] * WIDTH + column[None, :]
+        values_at = (key_at[None, :] + KEYS) * WIDTH + column[:, None]
+        keys = tl.load(cache + keys_at, written[:, None] & has_column[None, :], other=0)
+        values = tl.load(cache + values_at, written[None, :] & has_column[:, None], other=0)
+        multiplier = scale
         if scales is not None:
-            scores *= key_scales
-        scores = tl.where(seen[None, :] <= position, scores, float("-inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1, keep_dims=True))
-        fade = tl.where(new_top == top, 1.0, tl.exp2(top - new_top))
+            # bf16 holds every code exactly. The scales go onto the scores and the weights.
+            keys = side_by_side(widen_byte(keys, 0), widen_byte(keys, 1))
+            multiplier = scale * BF16_UNIT * widen(next_scales[0])
+            value_scale = BF16_UNIT * widen(next_scales[1])
+            # Triton loads keys and values ahead, but not anything as small as these.
+            next_scales = _load_scales(scales, table, prompt, key_head, seen + BLOCK, end, KEYS)
+
+        scores = dot(keys, query, tl.full((BLOCK, ROWS), 0, tl.float32)) * multiplier
+        scores = tl.where(seen[:, None] <= position, scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
+        fade = tl.exp2(top - new_top)
         weights = tl.exp2(scores - new_top)
-        mass = mass * fade + tl.sum(weights, 1, keep_dims=True)
-        if scales is not None:
-            weights *= value_scales
-        total = dot(narrow(weights), values, total * fade)
+        masses = tl.fma(masses, fade, weights)
         top = new_top
-    tl.store(out + at, narrow(total / mass), has_row & (column < SIZE))
+        if scales is None:
+            total = dot(values, narrow(weights), total * fade)
+        else:
+            weights = narrow(weights * value_scale)
+            total = dot(widen_byte(values, 0), weights, total * fade)
+            odd_total = dot(widen_byte(values, 1), weights, odd_total * fade)
+    if scales is not None:
+        total = tl.trans(side_by_side(tl.trans(total), tl.trans(odd_total)))
+    parts = tl.sum((masses * _PARTS).to(tl.int32), 0, keep_dims=True)
+    return top, parts.to(tl.float32) * (1 / _PARTS), total
+
+
+@triton.jit
+def _find_keys(table, prompt, key_head, position, end, KEYS: tl.constexpr):
+    """The cache's row for the key at each position before `end`. Its value lies KEYS rows further."""
+    # A response starts a new page.
+    gap = (_PAGE - prompt % _PAGE) % _PAGE
+    stored = tl.where(position < prompt, position, position + gap).to(tl.uint32)
+    page = tl.load(table + 1 + stored // _PAGE, position < end, other=0)
+    return (page.to(tl.int64) * _PAGE + stored % _PAGE) * (2 * KEYS) + key_head
+
+
+@triton.jit
+def _load_scales(scales, table, prompt, key_head, position, end, KEYS: tl.constexpr):
+    """A column of the keys' scales, and one of the values'."""
+    position = position[:, None]
+    at = scales + _find_keys(table, prompt, key_head, position, end, KEYS)
+    return tl.load(at, position < end, other=0), tl.load(at + KEYS, position < end, other=0)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge_splits(
+    totals, tops, masses, layout, out, splits, QUERIES: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    """A program has one head of one token."""
+    token = tl.program_id(0).to(tl.int64)
+    head = token * QUERIES + tl.program_id(1)
+    channel = tl.arange(0, COLUMNS)[:, None]
+    top, mass, total = _nothing_seen((1, 1), (COLUMNS, 1))
+    for split in tl.range(tl.load(layout + token * 3) // SPLIT + 1, loop_unroll_factor=4):
+        at = head * splits + split
+        split_total = tl.load(totals + at * SIZE + channel, channel < SIZE, other=0)
+        top, mass, total = _merge(top, mass, total, tl.load(tops + at), tl.load(masses + at), split_total)
+    tl.store(out + head * SIZE + channel, narrow(total / mass), channel < SIZE)
+
+
+@triton.jit
+def _nothing_seen(MASS: tl.constexpr, TOTAL: tl.constexpr):
+    """The top scores, the mass and the total before any key, in these shapes."""
+    top = tl.full((1, TOTAL[1]), _LOWEST, tl.float32)
+    return top, tl.full(MASS, 0, tl.float32), tl.full(TOTAL, 0, tl.float32)
+
+
+@triton.jit
+def _merge(top, mass, total, split_top, split_mass, split_total):
+    """The softmax so far, joined with the next split's."""
+    new_top = tl.maximum(top, split_top)
+    fade = tl.exp2(top - new_top)
+    share = tl.exp2(split_top - new_top)
+    return new_top, mass * fade + split_mass * share, total * fade + split_total * share
+
+
+@triton.jit
+def _first_token(layout, tokens, tile, SPAN: tl.constexpr):
+    """A token's tile is `token // SPAN + segment`, which never falls, so bisection finds where a tile starts.
+
+    Some numbers are skipped. For those, this gives a token of another tile.
+    """
+    low = tl.full((), 0, tl.int64)
+    high = tokens.to(tl.int64) - 1
+    while low < high:
+        middle = (low + high) // 2
+        before = middle // SPAN + tl.load(layout + middle * 3 + 2) < tile
+        low = tl.where(before, middle + 1, low)
+        high = tl.where(before, high, middle)
+    return low

@@ -1,10 +1,10 @@
-"""The `Kernels` protocol on Triton. Weights stay in their canonical layout, whose K is contiguous."""
+"""The `Kernels` protocol on Triton. Weights keep their canonical layout, but for 4-bit ones."""
 
 import torch
 from torch import Tensor
 
 from qarl.kernels.cache import new_plain_cache
-from qarl.kernels.cuda import attention, gemm, logits, rowwise
+from qarl.kernels.cuda import attention, gemm, logits, nibbles, rowwise
 from qarl.kernels.cuda.gradients import TritonGradients
 from qarl.kernels.cuda.graphs import GraphRecorder
 from qarl.kernels.cuda.products import GroupedBackward
@@ -42,9 +42,13 @@ class TritonKernels:
         return GraphRecorder() if self._on_gpu else None
 
     def pack(self, weight: QuantizedWeight) -> PackedWeight:
+        if weight.scheme.weights is INT4:
+            return nibbles.pack(weight)
         return PackedWeight(weight.codes, weight.scales, weight.scheme, weight.shape)
 
     def unpack(self, weight: PackedWeight) -> QuantizedWeight:
+        if weight.scheme.weights is INT4:
+            return nibbles.unpack(weight)
         return QuantizedWeight(weight.codes, weight.scales, weight.scheme)
 
     def count_flips(self, old: PackedWeight, new: PackedWeight) -> int:

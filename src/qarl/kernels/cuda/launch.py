@@ -1,4 +1,4 @@
-"""How every kernel is launched, so that each batch runs the same binary.
+"""How every kernel is launched, so that only a tile chooses the binary, and never the batch or an address.
 
 Triton compiles a new binary for an integer that is 1 or a multiple of 16, and for a pointer that is not aligned. Each
 may lay a tile out differently, and so add in another order. So the model's dimensions are constants, sizes that depend

@@ -1,5 +1,6 @@
-"""Casts and the tile product. Everything that differs under Triton's interpreter is here."""
+"""Casts and the tile product. Both differ under Triton's interpreter."""
 
+import numpy as np
 import triton
 import triton.language as tl
 
@@ -25,17 +26,36 @@ def narrow(x):
 
 
 @triton.jit
-def dot(a, b, total):
-    """`total + a @ b`, in int32 or fp32.
-
-    The interpreter cannot multiply bf16, and the order of its fp32 sums depends on a row's place in the tile. In fp64
-    the order is too fine to show in fp32.
-    """
-    if _INTERPRETED and total.dtype == tl.float32:
-        a, b = a.to(tl.float32).to(tl.float64), b.to(tl.float32).to(tl.float64)
-        return tl.dot(a, b, total.to(tl.float64), out_dtype=tl.float64).to(tl.float32)
-    elif a.dtype == tl.float8e4nv:
+def _tensor_core_dot(a, b, total):
+    if a.dtype == tl.float8e4nv:
         # Hopper adds FP8 products with fewer bits than fp32 has, so no more than one tile's are added that way.
         return tl.dot(a, b, total, max_num_imprecise_acc=a.shape[1])
     else:
         return tl.dot(a, b, total, out_dtype=total.dtype)
+
+
+def _truncating_dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
+    """The interpreter's stand-in for tensor cores, which add 32 bytes of K at a time and truncate each sum.
+
+    It does not give a card's bits. It does lose about as many, and like a card's they depend on the order of the sums.
+    """
+    if total.dtype == tl.int32:
+        return tl.dot(a, b, total, out_dtype=tl.int32)
+    run = 256 // a.dtype.primitive_bitwidth
+    is_fp8 = a.dtype == tl.float8e4nv
+    # Under the interpreter, a tensor is a NumPy array.
+    left = a.to(tl.float32).handle.data.astype(np.float64)
+    right = b.to(tl.float32).handle.data.astype(np.float64)
+    before = total.handle.data
+    sums = np.zeros_like(before) if is_fp8 else before
+    dropped_bits = 52 - (13 if is_fp8 else 23)
+    for start in range(0, len(right), run):
+        exact = sums + left[:, start : start + run] @ right[start : start + run]
+        sums = (exact.view(np.int64) >> dropped_bits << dropped_bits).view(np.float64)
+    result = total + 0.0
+    result.handle.data[:] = before + sums if is_fp8 else sums
+    return result
+
+
+dot = _truncating_dot if INTERPRETED else _tensor_core_dot
+"""`dot(a, b, total)` is `total + a @ b`, in int32 or fp32."""

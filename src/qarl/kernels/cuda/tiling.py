@@ -1,6 +1,7 @@
-"""How the GEMM and attention share out their work. A batch's size chooses the tile, and no tile changes a bit.
+"""How the GEMM and attention share out their work. The batch chooses a tile, and no tile changes a bit.
 
-To try every tile of a kernel:
+Where a sum is split does change bits, so that depends only on a weight's shape or a token's position.
+The choices come from arithmetic on an H100's sizes, and have not been tuned on a card. To try every tile:
 
     for tile in GEMM_TILES:  # or ATTENTION_TILES
         with forced(tile):
@@ -10,6 +11,13 @@ To try every tile of a kernel:
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
+
+import torch
+from triton.language.target_info import cuda_capability_geq
+
+from qarl.kernels.cuda.launch import tiles
+from qarl.kernels.protocol import PackedWeight
+from qarl.quant.formats import BF16, INT4, INT8
 
 
 class GemmTile(NamedTuple):
@@ -25,19 +33,53 @@ class GemmTile(NamedTuple):
 
 
 class AttentionTile(NamedTuple):
-    """Its shape is fixed, since that sets the order in which a row's weights are added."""
-
+    rows: int
+    """Query heads, of one token or of several."""
     stages: int
+    """Keys are found through a page table, so loading them a block further ahead takes two more stages."""
     spread: bool = False
+    registers: int | None = None
+    """The most that a thread may use. With 168, three programs share a multiprocessor."""
 
 
+_ROWS_16 = GemmTile(rows=16, columns=64, warps=4, stages=5, spread=True)
+_ROWS_32 = GemmTile(rows=32, columns=64, warps=4, stages=4, spread=True)
+_ROWS_64 = GemmTile(rows=64, columns=64, warps=4, stages=4, spread=True)
+_ROWS_64_WIDE = GemmTile(rows=64, columns=128, warps=4, stages=3, spread=True)
+_MEDIUM = GemmTile(rows=64, columns=128, warps=8, stages=3)
+_LARGE = GemmTile(rows=128, columns=128, warps=8, stages=3)
+_HUGE = GemmTile(rows=128, columns=256, warps=8, stages=3)
 GEMM_TILES = (
-    GemmTile(rows=16, columns=64, warps=4, stages=4),
+    _ROWS_16,
+    _ROWS_32,
+    _ROWS_64,
+    _ROWS_64_WIDE,
+    _MEDIUM,
+    _LARGE,
+    _HUGE,
+    # Never chosen, but worth timing.
+    GemmTile(rows=16, columns=128, warps=4, stages=4, spread=True),
     GemmTile(rows=64, columns=64, warps=4, stages=4),
-    GemmTile(rows=64, columns=128, warps=8, stages=3),
-    GemmTile(rows=128, columns=128, warps=8, stages=3),
 )
-ATTENTION_TILES = (AttentionTile(stages=2), AttentionTile(stages=3))
+
+_DECODE = AttentionTile(rows=16, stages=5, spread=True)
+_PREFILL = AttentionTile(rows=32, stages=5)
+ATTENTION_TILES = (
+    _DECODE,
+    _PREFILL,
+    # Never chosen, but worth timing.
+    AttentionTile(rows=16, stages=5, spread=True, registers=168),
+    AttentionTile(rows=16, stages=3, spread=True, registers=168),
+    AttentionTile(rows=16, stages=5),
+)
+
+ATTENTION_SPLIT = 512
+"""Positions. Under 1,024, and a multiple of 64."""
+SHORTEST_GEMM_SPLIT = 1024
+# About as many as a large card has multiprocessors.
+_ENOUGH_PROGRAMS = 128
+# Tokens times splits. This bounds the memory that spread attention takes: 130 MiB with 32 heads of 128.
+_MOST_SPREAD_SPLITS = 8192
 
 _forced: GemmTile | AttentionTile | None = None
 
@@ -53,9 +95,44 @@ def forced(tile: GemmTile | AttentionTile) -> Iterator[None]:
         _forced = before
 
 
-def gemm_tile() -> GemmTile:
-    return _forced if isinstance(_forced, GemmTile) else GEMM_TILES[2]
+def gemm_splits(shape: tuple[int, ...]) -> int:
+    """Into how many splits K is cut: enough to fill a card twice at a batch of one. Experts fill it by themselves."""
+    *experts, n, k = shape
+    if experts:
+        return 1
+    wanted = tiles(2 * _ENOUGH_PROGRAMS, tiles(n, 64))
+    return max(1, min(wanted, k // SHORTEST_GEMM_SPLIT))
 
 
-def attention_tile() -> AttentionTile:
-    return _forced if isinstance(_forced, AttentionTile) else ATTENTION_TILES[0]
+def gemm_tile(m: int, weight: PackedWeight, dtype: torch.dtype) -> GemmTile:
+    if isinstance(_forced, GemmTile):
+        return _forced
+    *experts, n, _ = weight.shape
+    format = weight.scheme.weights
+    rows = tiles(m, experts[0]) if experts else m
+    if rows <= 16:
+        return _ROWS_16
+    if rows <= 32:
+        return _ROWS_32
+
+    def fills_the_card(tile: GemmTile) -> bool:
+        return tiles(m, tile.rows) * tiles(n, tile.columns) >= _ENOUGH_PROGRAMS
+
+    if rows <= 64 or not fills_the_card(_MEDIUM):
+        # A wider tile pays for its loads over more 4-bit codes.
+        return _ROWS_64_WIDE if format is INT4 else _ROWS_64
+
+    # The largest tile whose sums fit in registers. Groups, FP8 and the splits of a float sum each need a further sum.
+    one_split = gemm_splits(weight.shape) == 1
+    one_sum = format is INT8 or (format is BF16 and one_split)
+    if one_sum and dtype is torch.bfloat16 and fills_the_card(_HUGE) and cuda_capability_geq(9):
+        return _HUGE
+    large_fits = format is not INT4 or (one_split and weight.scheme.activations is BF16)
+    return _LARGE if large_fits and fills_the_card(_LARGE) else _MEDIUM
+
+
+def attention_tile(tokens: int, segments: int, splits: int) -> AttentionTile:
+    if isinstance(_forced, AttentionTile):
+        return _forced
+    decoding = tokens <= segments
+    return _DECODE if decoding and tokens * splits <= _MOST_SPREAD_SPLITS else _PREFILL

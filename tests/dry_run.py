@@ -1,1 +1,0 @@
-from benchmarks.gpu_dry_run import *  # noqa: F403
