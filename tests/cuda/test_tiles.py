@@ -5,6 +5,7 @@ Splits are made short here, so that small cases have several.
 
 import os
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -47,7 +48,7 @@ def gemm_case(kernels, name):
     scheme = replace(SCHEMES[name], group=128) if SCHEMES[name].grouped else SCHEMES[name]
     x, bias = torch.randn(ROWS, K).bfloat16(), torch.randn(N)
     # With groups of one size, fp32 would hold w4a8's sums exactly, and hide their order.
-    weight = torch.randn(N, K) * torch.logspace(-3, 0, K)
+    weight = torch.randn(N, K) * torch.logspace(0, -4, K)
     reference = ReferenceKernels()
     quantized = reference.quantize(weight, scheme)
     expected = reference.gemm(x, reference.pack(quantized), bias=bias, dtype=torch.float32)
@@ -75,6 +76,18 @@ def test_a_split_of_k_that_moved_would_change_bits(kernels, scheme, monkeypatch)
     before = multiply(slice(8))
     monkeypatch.setattr(tiling, "SHORTEST_GEMM_SPLIT", K)
     assert not same_bits(multiply(slice(8)), before)
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="a card runs only its own way")
+def test_hoppers_way_to_multiply_4_bit_codes_gives_amperes_bits(kernels, monkeypatch):
+    multiply, _ = gemm_case(kernels, "w4a16")
+    results = []
+    for is_hopper in (False, True):
+        ask = mock.Mock(return_value=is_hopper)
+        monkeypatch.setattr("qarl.kernels.cuda.gemm.cuda_capability_geq", ask)
+        results.append(multiply(slice(2)))
+        assert ask.called
+    assert same_bits(*results)
 
 
 def attention_case(kernels, cache_format):
