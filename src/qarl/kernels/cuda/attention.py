@@ -71,6 +71,7 @@ def _attend_to_cache(
         cache = cache.view(torch.int16)
 
     out = torch.empty_like(queries)
+    totals = tops = masses = None
     if tile.spread:
         totals = queries.new_empty(tokens, heads.num_heads, splits, heads.head_dim, dtype=torch.float32)
         tops = totals.new_empty(tokens, heads.num_heads, splits)
@@ -78,7 +79,6 @@ def _attend_to_cache(
         programs = tokens * heads.num_kv_heads
         grid = (programs, min(splits, tiles(_ENOUGH_PROGRAMS, programs)))
     else:
-        totals = tops = masses = None
         query_tiles = tiles(tokens, rows // sharing) + segments - 1
         grid = (query_tiles * heads.num_kv_heads, 1)
 

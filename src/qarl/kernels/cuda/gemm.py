@@ -51,12 +51,12 @@ def gemm(
     if scheme.weights is INT4:
         layout = nibbles.layout_of(scheme, k)
         step, steps = layout.step, layout.steps
-        groups = {"GROUP": layout.group, "PIECE": layout.piece}
+        group, piece = layout.group, layout.piece
         group_scales, column_scales = weight.scales, None
     else:
         step = _STEP_BYTES * 8 // scheme.weights.bits
         steps = tiles(k, step)
-        groups = {"GROUP": None, "PIECE": None}
+        group = piece = None
         group_scales, column_scales = None, weight.scales
 
     splits = gemm_splits(weight.shape)
@@ -76,9 +76,9 @@ def gemm(
     ending = (column_scales, inputs.scales, bias, residual, out, m, float(multiplier))
     launch(
         _gemm, grid, inputs.codes, weight.codes, group_scales, offsets, sums, *ending, tiles(steps, splits), N=n, K=k,
-        **groups, STEP=step, STEPS=steps, SPLITS=splits, SPREAD=spread, EXPERTS=experts, LANES=power_of_two(experts),
-        ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, SHORT=m < tile.rows, num_warps=tile.warps,
-        num_stages=tile.stages, maxnreg=_REGISTERS,
+        GROUP=group, PIECE=piece, STEP=step, STEPS=steps, SPLITS=splits, SPREAD=spread, EXPERTS=experts,
+        LANES=power_of_two(experts), ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, SHORT=m < tile.rows,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=_REGISTERS,
     )  # fmt: skip
     if spread:
         grid = (m, tiles(n, _ADDER_COLUMNS))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from triton.language.target_info import cuda_capability_geq
 
-from qarl.kernels.cuda.launch import tiles
+from qarl.kernels.cuda.launch import INTERPRETED, tiles
 from qarl.kernels.protocol import PackedWeight
 from qarl.quant.formats import BF16, INT4, INT8
 
@@ -46,6 +46,7 @@ _ROWS_16 = GemmTile(rows=16, columns=64, warps=4, stages=5, spread=True)
 _ROWS_32 = GemmTile(rows=32, columns=64, warps=4, stages=4, spread=True)
 _ROWS_64 = GemmTile(rows=64, columns=64, warps=4, stages=4, spread=True)
 _ROWS_64_WIDE = GemmTile(rows=64, columns=128, warps=4, stages=3, spread=True)
+_MEDIUM_SPREAD = GemmTile(rows=64, columns=128, warps=8, stages=3, spread=True)
 _MEDIUM = GemmTile(rows=64, columns=128, warps=8, stages=3)
 _LARGE = GemmTile(rows=128, columns=128, warps=8, stages=3)
 _HUGE = GemmTile(rows=128, columns=256, warps=8, stages=3)
@@ -54,6 +55,7 @@ GEMM_TILES = (
     _ROWS_32,
     _ROWS_64,
     _ROWS_64_WIDE,
+    _MEDIUM_SPREAD,
     _MEDIUM,
     _LARGE,
     _HUGE,
@@ -64,13 +66,14 @@ GEMM_TILES = (
 
 _DECODE = AttentionTile(rows=16, stages=5, spread=True)
 _PREFILL = AttentionTile(rows=32, stages=5)
+_SHORT_PREFILL = AttentionTile(rows=16, stages=5)
 ATTENTION_TILES = (
     _DECODE,
     _PREFILL,
+    _SHORT_PREFILL,
     # Never chosen, but worth timing.
     AttentionTile(rows=16, stages=5, spread=True, registers=168),
     AttentionTile(rows=16, stages=3, spread=True, registers=168),
-    AttentionTile(rows=16, stages=5),
 )
 
 ATTENTION_SPLIT = 512
@@ -119,8 +122,11 @@ def gemm_tile(m: int, weight: PackedWeight, dtype: torch.dtype) -> GemmTile:
         return tiles(m, tile.rows) * tiles(n, tile.columns) >= _ENOUGH_PROGRAMS
 
     if rows <= 64 or not fills_the_card(_MEDIUM):
-        # A wider tile pays for its loads over more 4-bit codes.
-        return _ROWS_64_WIDE if format is INT4 else _ROWS_64
+        if format is not INT4:
+            return _ROWS_64
+        # A wider tile pays for its loads over more 4-bit codes. Before Hopper, w4a8's needs more threads' registers.
+        fits = weight.scheme.activations is BF16 or cuda_capability_geq(9)
+        return _ROWS_64_WIDE if fits else _MEDIUM_SPREAD
 
     # The largest tile whose sums fit in registers. Groups, FP8 and the splits of a float sum each need a further sum.
     one_split = gemm_splits(weight.shape) == 1
@@ -135,4 +141,8 @@ def attention_tile(tokens: int, segments: int, splits: int) -> AttentionTile:
     if isinstance(_forced, AttentionTile):
         return _forced
     decoding = tokens <= segments
-    return _DECODE if decoding and tokens * splits <= _MOST_SPREAD_SPLITS else _PREFILL
+    if decoding and tokens * splits <= _MOST_SPREAD_SPLITS:
+        return _DECODE
+    # Before Hopper the queries are held in registers, which have no room for 32.
+    has_room = INTERPRETED or cuda_capability_geq(9)
+    return _PREFILL if has_room and not decoding else _SHORT_PREFILL
