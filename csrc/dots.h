@@ -48,11 +48,10 @@ struct NibbleDot {
 };
 
 // A row has one scale, so its total stays a whole number to the end.
+template <int Chunk>
 struct ByteDot : NibbleDot {
   using Total = I32;
-  static constexpr int kRows = kIntegerRows, kSteps = 1, kOffset = kByteOffset;
-  // Longer chunks take fewer instructions, but leave more outliers in calibrated activations. See outliers.h.
-  static constexpr int kChunk = kNarrowSums ? 4 : 0;
+  static constexpr int kRows = kIntegerRows, kSteps = 1, kOffset = kByteOffset, kChunk = Chunk;
   static QARL_INLINE U32 operand(U32 word, int) { return word; }
   static QARL_INLINE Total add(Total total, Sum sum, F32) { return total + byte_total(sum); }
 };

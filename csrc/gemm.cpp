@@ -60,7 +60,10 @@ __attribute__((noinline)) void multiply_tile(const Gemm& g, const Tile& t) {
   const uint32_t *x = g.rows + t.row * stride, *starts = x + g.starts_at, *w = t.weights;
   const char* ahead = t.ahead;
   prefetch_output(g, t, Rows);
-  typename Dot::Total totals[Rows][kTileVectors] = {};
+  typename Dot::Total totals[Rows][kTileVectors];
+  // `= {}` would compile to a string instruction, which is slow to start.
+  QARL_UNROLL
+  for (int i = 0; i < Rows * kTileVectors; i++) totals[i / kTileVectors][i % kTileVectors] = typename Dot::Total{};
   for (int64_t group = 0; group < g.groups; group++) {
     for_chunks<Dot>(t.group_words, [&](int64_t words) QARL_LAMBDA {
       typename Dot::Sum sums[Rows][kTileVectors];
@@ -177,6 +180,14 @@ void multiply(Gemm g) {
   });
 }
 
+void multiply_bytes(const Gemm& g) {
+  // Sums of 32 bits need no chunks.
+  using LongChunks = ByteDot<kNarrowSums ? 8 : 0>;
+  using ShortChunks = ByteDot<kNarrowSums ? 4 : 0>;
+  if (kNarrowSums && has_small_codes(g.x, g.m, g.k)) multiply<LongChunks>(g);
+  else multiply<ShortChunks>(g);
+}
+
 }  // namespace
 
 void gemm(const bf16* x, int64_t m, const int32_t* offsets, const uint32_t* packed, const bf16* scales,
@@ -186,7 +197,7 @@ void gemm(const bf16* x, int64_t m, const int32_t* offsets, const uint32_t* pack
   Gemm g{x, m, offsets, packed, scales, experts, n, k, format, activations, group, bias, residual, multiplier, out, is_fp32};
   if (format == kBf16) multiply<Bf16Dot>(g);
   else if (format == kFp8) multiply<Fp8Dot>(g);
-  else if (format == kInt8) multiply<ByteDot>(g);
+  else if (format == kInt8) multiply_bytes(g);
   else if (activations == kInt8) multiply<NibbleDot>(g);
   else multiply<Int4Dot>(g);
 }

@@ -78,8 +78,8 @@ void prepare_row(const Gemm& g, int64_t r) {
   row[g.scale_at] = uint32_t(scale) << 16;
 
   if constexpr (Dot::kInteger) {
-    if (g.format == kInt4) deal_eights<2>(codes, g.k);
-    else if (kNarrowSums) g.outliers[r] = move_outliers(row, g.words, g.outlier_room + 2 * r * g.words);
+    if constexpr (std::is_same_v<Dot, NibbleDot>) deal_eights<2>(codes, g.k);
+    else if constexpr (kNarrowSums) g.outliers[r] = move_outliers<Dot::kChunk>(row, g.words, g.outlier_room + 2 * r * g.words);
     write_starts<Dot>(g, row);
   } else {
     using Operand = std::conditional_t<kDepth == 1, float, bf16>;

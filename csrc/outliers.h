@@ -30,10 +30,30 @@ struct Outliers {
 
 QARL_INLINE I32 byte_of(U32 words, int index) { return (I32)(words << (24 - 8 * index)) >> 24; }
 
+// Long chunks take fewer instructions, but leave too many outliers unless the codes are small. Calibration makes
+// most layers' codes large. Only the speed depends on this answer, so a few rows decide it.
+inline bool has_small_codes(const bf16* x, int64_t rows, int64_t width) {
+  constexpr float kSmallMeanCode = 10;
+  const int64_t samples = std::min<int64_t>(rows, 4);
+  float mean_code = 0;
+  for (int64_t sample = 0; sample < samples; sample++) {
+    const bf16* row = x + sample * rows / samples * width;
+    F32 sum{}, top{};
+    for_vectors(width, [&](int64_t i, int n) QARL_LAMBDA {
+      F32 size = abs(load(row + i, n));
+      sum += size;
+      top = max(top, size);
+    });
+    mean_code += largest_code(kInt8) * lane_sum(sum) / lane_max(top) / (width * samples);
+  }
+  return mean_code < kSmallMeanCode;
+}
+
 // Replaces a row's outliers with zeros, and lists them in `room`, which must hold two for each word.
-inline Outliers move_outliers(uint32_t* words, int64_t count, Outlier* room) {
+template <int Chunk>
+Outliers move_outliers(uint32_t* words, int64_t count, Outlier* room) {
+  static_assert(kLanes % Chunk == 0);
   constexpr uint32_t kLargestSum = 255, kLargestPair = 128, kPairTooLarge = 999;
-  constexpr int kChunk = ByteDot::kChunk;
   auto size_of = [](I32 x) QARL_LAMBDA { return x < 0 ? -x : x; };
 
   // Each word's shares of the two sums, as the halves of one number. Zeros fill the last chunk.
@@ -48,14 +68,14 @@ inline Outliers move_outliers(uint32_t* words, int64_t count, Outlier* room) {
   });
 
   Outliers outliers{room};
-  for (int64_t first = 0; first < count; first += kChunk) {
+  for (int64_t first = 0; first < count; first += Chunk) {
     uint32_t both = 0;
-    for (int i = 0; i < kChunk; i++) both += sizes[first + i];
+    for (int i = 0; i < Chunk; i++) both += sizes[first + i];
     while (std::max(both & 0xFFFF, both >> 16) > kLargestSum) {
       // The word with the largest share of the sum that is too large. Its place rides in the lowest byte.
       int shift = (both & 0xFFFF) > kLargestSum ? 0 : 16;
       uint32_t largest = 0;
-      for (int i = 0; i < kChunk; i++) largest = std::max(largest, uint16_t(sizes[first + i] >> shift) * 256u + i);
+      for (int i = 0; i < Chunk; i++) largest = std::max(largest, uint16_t(sizes[first + i] >> shift) * 256u + i);
       int64_t index = first + largest % 256;
 
       // A pair that is too large is parted: one of its codes goes, and the other may stay.
@@ -69,7 +89,6 @@ inline Outliers move_outliers(uint32_t* words, int64_t count, Outlier* room) {
   }
   return outliers;
 }
-static_assert(!kNarrowSums || kLanes % ByteDot::kChunk == 0);
 
 // Adds the products of a row's outliers with a panel of weights to the row's totals.
 QARL_INLINE void add_outliers(const Outliers& outliers, const uint32_t* panel, I32 (&totals)[kTileVectors]) {

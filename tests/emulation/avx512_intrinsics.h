@@ -6,7 +6,6 @@
 #define SIMDE_NO_NATIVE
 #include <simde/x86/avx512/dpbf16.h>
 #include <simde/x86/avx512/dpbusd.h>
-#include <simde/x86/avx512/fmadd.h>
 #include <simde/x86/avx512/permutexvar.h>
 
 // SIMDe 0.7 lacks these two widenings.
@@ -14,3 +13,11 @@
 #undef _mm512_cvtepi8_epi32
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((U16)(x), U32)
 #define _mm512_cvtepi8_epi32(x) __builtin_convertvector((I8)(x), I32)
+
+// SIMDe's fmadd rounds twice, and the instruction rounds once.
+inline simde__m512 fused_multiply_add(simde__m512 a, simde__m512 b, simde__m512 c) {
+  for (int lane = 0; lane < 16; lane++) c[lane] = __builtin_fmaf(a[lane], b[lane], c[lane]);
+  return c;
+}
+#undef _mm512_fmadd_ps
+#define _mm512_fmadd_ps fused_multiply_add

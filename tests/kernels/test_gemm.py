@@ -78,12 +78,16 @@ def test_integer_sums_do_not_saturate_on_the_largest_codes(kernels, scheme):
 
 
 @pytest.mark.parametrize("size", [2, 12, 17, 40, 70, 127])
-def test_int8_sums_are_exact_for_activation_codes_of_every_size(kernels, size):
+@pytest.mark.parametrize("mostly_zeros", [False, True])
+def test_int8_sums_are_exact_for_activation_codes_of_every_size(kernels, size, mostly_zeros):
     """Sums in 16 bits are at their limit when every weight is 127 and has its activation's sign."""
     x = torch.randint(-size, size + 1, (24, 200)).float()
     x[:8], x[8:12] = x[:8].abs(), size
     x[:, 77] = 127
     weight = torch.cat([x.sign(), -x.sign()]) * 127
+    if mostly_zeros:
+        # The rows that choose the length of the sums have small codes, and the others must be exact all the same.
+        x[::6] = 127 * torch.eye(4, 200)
     result = kernels.gemm(
         x.bfloat16().to(kernels.device), packed(kernels, weight, SCHEMES["w8a8"]), dtype=torch.float32
     )
