@@ -48,6 +48,7 @@ def gemm(
     inputs = quantize(x, scheme.inputs)
     out = x.new_empty(m, n, dtype=dtype)
 
+    group = piece = None
     if scheme.weights is INT4:
         layout = nibbles.layout_of(scheme, k)
         step, steps = layout.step, layout.steps
@@ -56,7 +57,6 @@ def gemm(
     else:
         step = _STEP_BYTES * 8 // scheme.weights.bits
         steps = tiles(k, step)
-        group = piece = None
         group_scales, column_scales = None, weight.scales
 
     splits = gemm_splits(weight.shape)
