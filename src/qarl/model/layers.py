@@ -77,9 +77,9 @@ class Mlp:
         self.multiplier = weights.config.residual_multiplier
         self.gate_up = weights.linears[f"{layer}.mlp.gate_proj"]
         self.down = weights.linears[f"{layer}.mlp.down_proj"]
-        # All layers' gates together may keep about a byte for each parameter, and the early layers go first.
+        # All layers together may keep a byte of `gate_up` for every three parameters. The early ones go first.
         depth = 1 + int(layer.rpartition(".")[2])
-        self.most_bytes_kept = weights.config.num_parameters // depth
+        self.most_bytes_kept = weights.config.num_parameters // (3 * depth)
 
     def forward(self, x: Tensor, residual: Tensor) -> Tensor:
         ops = self.ops
