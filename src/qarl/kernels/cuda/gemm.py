@@ -98,7 +98,7 @@ def _gemm(
     if offsets is None:
         expert, first_row, end = 0, row_tile * ROWS, m
     else:
-        expert, first_row, end = _find_rows(offsets, row_tile, EXPERTS, LANES, ROWS)
+        expert, first_row, end = find_rows(offsets, row_tile, EXPERTS, LANES, ROWS)
         if first_row >= end:
             return
     # Masks would slow the loads of x. So a short x repeats its last row, and a tile that passes x's end moves back.
@@ -243,7 +243,7 @@ def _find_tile(COLUMN_TILES: tl.constexpr):
 
 
 @triton.jit
-def _find_rows(offsets, tile, EXPERTS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr):
+def find_rows(offsets, tile, EXPERTS: tl.constexpr, LANES: tl.constexpr, ROWS: tl.constexpr):
     """A tile's expert, its first row, and the end of the expert's rows. A tile that is left over has no rows."""
     lane = tl.arange(0, LANES)
     starts = tl.load(offsets + lane, lane < EXPERTS, other=0).to(tl.int64)

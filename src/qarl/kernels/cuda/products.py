@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from qarl.kernels.cuda.gemm import _find_rows
+from qarl.kernels.cuda.gemm import find_rows
 from qarl.kernels.cuda.launch import launch, power_of_two, tiles
 from qarl.kernels.cuda.numerics import dot, narrow
 from qarl.kernels.products import DequantizedBackward
@@ -69,7 +69,7 @@ def _grouped_matmul(
     """`out[rows] = x[rows] @ matrices[expert]`. Neighbouring programs share rows of `x`, which so stay in the cache."""
     COLUMN_TILES: tl.constexpr = (N + COLUMNS - 1) // COLUMNS
     program = tl.program_id(0).to(tl.int64)
-    expert, first, end = _find_rows(offsets, program // COLUMN_TILES, EXPERTS, LANES, ROWS)
+    expert, first, end = find_rows(offsets, program // COLUMN_TILES, EXPERTS, LANES, ROWS)
     if first >= end:
         return
     row = first + tl.arange(0, ROWS)[:, None]
