@@ -222,8 +222,8 @@ def _key_value_gradient(
         scores = dot(keys, tl.trans(queries), zeros) * score_scale
         is_seen = row[:, None] - block <= offset[None, :]
         probabilities = tl.exp2(tl.where(is_seen, scores - logsumexp[None, :], float("-inf")))
-        grad_values = dot(narrow(probabilities), grad_results, grad_values)
         grad_scores = probabilities * (dot(values, tl.trans(grad_results), zeros) - mean[None, :])
+        grad_values = dot(narrow(probabilities), grad_results, grad_values)
         grad_keys = dot(narrow(grad_scores), queries, grad_keys)
 
     _store_rows(by_head, first, HEADS + head, num_rows, grad_keys * scale, 3 * HEADS * HEAD_DIM, HEAD_DIM)
