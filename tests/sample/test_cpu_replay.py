@@ -1,10 +1,12 @@
 """Decode steps that the CPU backend records and replays: the same bits, from few calls."""
 
 import gc
+import threading
 import weakref
 from collections import Counter
 
 import pytest
+import torch
 from backends import same_bits
 from engines import generate_with_scheduler
 
@@ -88,3 +90,26 @@ def test_a_recording_is_freed_when_its_call_returns(tiny_model, tapes):
         assert tape() is None
     finally:
         gc.enable()
+
+
+def test_a_recording_owns_its_large_buffers_while_another_thread_records():
+    kernels = CpuKernels()
+    x, weight = torch.randn(512, 512), torch.ones(512)
+    has_begun, may_end = threading.Event(), threading.Event()
+
+    def other_step():
+        has_begun.set()
+        may_end.wait(10)
+
+    other = threading.Thread(target=recorder._Tape(kernels._native).record, args=[other_step])
+    other.start()
+    has_begun.wait(10)
+
+    def step():
+        may_end.set()
+        other.join()
+        return kernels.rms_norm(x, weight, 1e-6).data_ptr()
+
+    tape = recorder._Tape(kernels._native)
+    written_to = tape.record(step)
+    assert written_to in [buffer.data_ptr() for buffer in tape._free_buffers[2 * x.numel()]]

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import is_in_torch_dispatch_mode
+from torch.utils._python_dispatch import _get_current_dispatch_mode
 
 _LARGE_BYTES = 1 << 18
 _CACHE_LINE = 64
@@ -19,8 +19,8 @@ def empty(*shape: int, dtype: torch.dtype) -> Tensor:
     """
     count = math.prod(shape)
     size = count * dtype.itemsize
-    # The recorder is a dispatch mode, and must see every allocation.
-    if size < _LARGE_BYTES or is_in_torch_dispatch_mode():
+    # The recorder is a dispatch mode of its own thread, and must see every allocation there.
+    if size < _LARGE_BYTES or _get_current_dispatch_mode() is not None:
         return torch.empty(shape, dtype=dtype)
     memory = np.empty(size + _CACHE_LINE, np.uint8)
     offset = -memory.ctypes.data % _CACHE_LINE
