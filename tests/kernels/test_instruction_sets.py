@@ -3,6 +3,7 @@
 import platform
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from backends import make, same_bits
 
 from qarl.errors import QarlError
 from qarl.kernels.cpu import native
+from qarl.kernels.cpu.gradients import CpuGradients
 from qarl.quant.formats import SCHEMES
 
 HASWELL = {"avx2", "fma"}
@@ -63,3 +65,11 @@ def test_vnni_without_bf16_gives_the_bits_of_avx2(kernels, name):
         entropy = each.score(logits, 20.0, torch.arange(23)).entropy
         results.append(torch.cat([logits.flatten(), entropy]))
     assert same_bits(*results)
+
+
+@pytest.mark.parametrize("has_amx", [False, True])
+def test_amx_keeps_torchs_products_also_on_the_oldest_torch(monkeypatch, has_amx):
+    monkeypatch.delattr(torch.cpu, "get_capabilities", raising=False)  # It came with torch 2.11.
+    monkeypatch.setattr(torch.cpu, "_is_amx_tile_supported", lambda: has_amx)
+    avx512 = SimpleNamespace(has_pair_dot=lambda: True)
+    assert CpuGradients(avx512, torch.bfloat16, "auto").in_integers != has_amx

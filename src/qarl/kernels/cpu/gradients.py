@@ -25,7 +25,7 @@ class CpuGradients(Gradients):
         self._queries_per_segment = 256 if backward == "auto" else sys.maxsize
         self.saves_memory = backward == "auto"
         # With AMX, torch's bf16 products are faster than any in vector registers.
-        has_amx = dtype is bfloat16 and torch.cpu.get_capabilities().get("amx_bf16", False)
+        has_amx = dtype is bfloat16 and torch.cpu._is_amx_tile_supported()
         self.in_integers = backward == "auto" and bool(native.has_pair_dot()) and not has_amx
         """Whether a GEMM's backward multiplies by the codes, and not by dequantized weights."""
 
