@@ -21,7 +21,7 @@ def save_adapter(base, out, **config):
     torch.manual_seed(0)
     config = LoraConfig(**{"r": 2, "lora_alpha": 5, "init_lora_weights": False, "target_modules": ["q_proj"]} | config)
     adapted = get_peft_model(AutoModelForCausalLM.from_pretrained(base), config)
-    adapted.save_pretrained(out, save_embedding_layers=False)
+    adapted.save_pretrained(out)
     return adapted
 
 
@@ -100,7 +100,7 @@ def test_what_is_not_plain_lora_is_refused_by_its_key(tiny_model, tmp_path, monk
 
 def test_no_tensor_is_ignored_and_no_pickle_is_opened(tiny_model, tmp_path):
     save_adapter(tiny_model("qwen2"), tmp_path, target_modules=["embed_tokens"])
-    with pytest.raises(QarlError, match="lora_embedding_A"):
+    with pytest.raises(QarlError, match=r"holds .*embed_tokens"):
         qarl.load(tmp_path, "bf16")
     (tmp_path / "adapter_model.safetensors").rename(tmp_path / "adapter_model.bin")
     with pytest.raises(QarlError, match="pickled"):

@@ -7,11 +7,12 @@ from torch import Tensor
 
 from qarl.errors import QarlError
 from qarl.model.adapter_config import AdapterConfig
-from qarl.model.config import EMBEDDING, ModelConfig, adapter_names
+from qarl.model.config import EMBEDDING, LM_HEAD, ModelConfig, adapter_names
 from qarl.model.layouts import Piece, pieces
 from qarl.model.tensor_files import Header, TensorFiles
 
 _PREFIX = "base_model.model."
+_HEAD = f"{LM_HEAD}.weight"
 
 
 class _Factors(NamedTuple):
@@ -37,6 +38,10 @@ class StoredAdapter:
             self._factors[name] = found or self._find(pieces(name, config.shapes, config.layouts.published))
             for factors in self._factors[name]:
                 unused -= {factors.a, factors.b}
+        # peft saves the weight of a head that it adapts, and loads that in place of the base model's.
+        self._head = self._files.headers.get(f"{_PREFIX}{LM_HEAD}.base_layer.weight")
+        if self._head and self._factors.get(_HEAD) and self._head.shape == config.shapes[_HEAD]:
+            unused.remove(self._head)
         if unused:
             raise QarlError(
                 f"{file} holds {min(unused).name}, and qarl merges only LoRA on projections, routers and an untied "
@@ -47,8 +52,10 @@ class StoredAdapter:
         """The base model's weight plus its adapter, in fp32. One that has no adapter is returned as it is."""
         if not self._factors.get(name):
             return weight
-        merged = weight.float()
         with self._files.opened() as read:
+            if name == _HEAD and self._head:
+                weight = read(self._head)
+            merged = weight.float()
             for piece, a_header, b_header, scale in self._factors[name]:
                 a, b = read(a_header).float(), read(b_header).float()
                 if len(piece.stored_shape) == 3:
