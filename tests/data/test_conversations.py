@@ -67,6 +67,7 @@ TOOL_TURNS = [
     {"role": "tool", "content": "2"},
     {"role": "assistant", "content": "R"},
 ]
+UNWEIGHTED = [*chat("Q"), {"role": "assistant", "content": "X", "weight": 0}]
 WITH_TOOLS = 'add|u:Q$/a:«[add {"a": 1}]$»/t:2$/a:«R$»'
 
 
@@ -83,6 +84,7 @@ WITH_TOOLS = 'add|u:Q$/a:«[add {"a": 1}]$»/t:2$/a:«R$»'
         ({"conversations": [{"from": "human", "value": "Q"}, {"from": "gpt", "value": "R"}]}, "u:Q$/a:«R$»"),
         ({"messages": chat("", "hello", "Q", "R")[1:]}, "a:hello$/u:Q$/a:«R$»"),
         ({"prompt": chat("Q", "R", "S"), "completion": chat("", "T")[1:]}, "u:Q$/a:R$/u:S$/a:«T$»"),
+        ({"messages": UNWEIGHTED + chat("S", "T") + UNWEIGHTED}, "u:Q$/a:X$/u:S$/a:«T$»"),
         ({"messages": chat("Q") + TOOL_TURNS, "tools": [{"name": "add"}]}, WITH_TOOLS),
         ({"prompt": chat("Q"), "completion": TOOL_TURNS, "tools": '[{"name": "add"}]'}, WITH_TOOLS),
     ],
@@ -132,6 +134,9 @@ def test_a_special_token_in_the_data_stays_text(model_with):
         (template(), {"prompt": chat("Q", "R"), "completion": "S"}, "follow each other"),
         (template(), {"question": "Q", "notes": "R"}, r"\(it has: question, notes\).*--response-column"),
         (template(), {"messages": chat("Q")}, "--response-column"),
+        (template(), {"messages": UNWEIGHTED}, "--response-column"),
+        (template(), {"messages": [*chat("Q"), {"from": "function_call", "value": "f"}, TOOL_TURNS[2]]}, "the role"),
+        (template(), {"messages": [*chat("Q"), TOOL_TURNS[2] | {"function_call": CALL}]}, "`function_call`"),
         (template(), {"question": "Q", "answer": {"a": 1, "b": 2}}, "COLUMN.FIELD"),
         (template(), {"question": "Q", "answer": "R" * 500}, "every row is over 500 tokens"),
     ],

@@ -67,6 +67,11 @@ def whole_conversation(place: str, messages: Any) -> Conversation:
     return conversation
 
 
+def is_trained(message: Message) -> bool:
+    """In OpenAI's format, a weight of 0 marks a turn that is only context."""
+    return message["role"] == "assistant" and message.get("weight") != 0
+
+
 def _infer_response(table: Table, prompt_columns: Sequence[str]) -> str:
     taken = set(map(names.key, prompt_columns))
     for name in table.called(_RESPONSE_NAMES):
@@ -93,7 +98,7 @@ def _whole_conversation(messages: list[Message], row: Any) -> Conversation | Non
     """None if the assistant never answers. What follows its last message teaches nothing, and is left out."""
     roles = [message["role"] for message in messages]
     for last in reversed(range(len(messages))):
-        if roles[last] == "assistant":
+        if is_trained(messages[last]):
             if "user" not in roles[:last]:
                 return None
             return Conversation(messages[:last], None, row, [messages[last]], trains_prompt=True, tools=_tools(row))
@@ -106,7 +111,7 @@ def _completion(place: str, problem: Problem, column: str) -> list[Message]:
         return []
     if is_messages(cell):
         messages = _as_messages(place, cell)
-        return messages if any(message["role"] == "assistant" for message in messages) else []
+        return messages if any(map(is_trained, messages)) else []
     if isinstance(cell, list | dict):
         raise QarlError(
             f"{place}: a response is text or a list of messages, but {column} holds {cell!r:.80}. "

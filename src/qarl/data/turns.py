@@ -14,7 +14,7 @@ from typing import Any
 
 from qarl.data.chat_template import THINK_TAGS, ChatTemplate
 from qarl.data.control_tokens import tokenize
-from qarl.data.conversations import Conversation, whole_conversation
+from qarl.data.conversations import Conversation, is_trained, whole_conversation
 from qarl.data.prompts import PromptSettings, as_messages, escape_prompt, render_prompt
 from qarl.errors import QarlError
 from qarl.model.folder import ModelFolder
@@ -23,6 +23,7 @@ from qarl.records import Message, Problem, Sequence
 log = logging.getLogger(__name__)
 
 _THINK, _END_THINK = THINK_TAGS
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,11 +79,12 @@ class TurnEncoder:
         template = self._template_for(json.dumps(conversation.tools))
         prompt = as_messages(escape_prompt(conversation.prompt, template), self._settings)
         messages = prompt + escape_prompt(conversation.completion, template)
+        _check_messages(messages)
         roles = [message["role"] for message in messages]
         # A greeting that comes before the first question answers nothing.
         first = roles.index("user") if conversation.trains_prompt else len(prompt)
         for index in range(first, len(messages)):
-            if roles[index] != "assistant":
+            if not is_trained(messages[index]):
                 continue
             if roles[index - 1] == "assistant":
                 raise QarlError("two messages of the assistant follow each other. Join them into one.")
@@ -121,6 +123,16 @@ def as_sequences(items: Any, model: ModelFolder, settings: PromptSettings) -> li
         else:
             raise QarlError(f"conversation {index} is longer than the model's {positions} positions. Leave it out.")
     return sequences
+
+
+def _check_messages(messages: list[Message]) -> None:
+    """Templates skip what they do not know, and so would teach answers that come from nowhere."""
+    remedy = "Write calls as the assistant's `tool_calls`, and their results with the role `tool`."
+    for message in messages:
+        if message["role"] not in _ROLES:
+            raise QarlError(f"a message has the role {message['role']!r:.40}, not one of {', '.join(_ROLES)}. {remedy}")
+        if message.get("function_call"):
+            raise QarlError(f"a message has a `function_call`. {remedy}")
 
 
 def _response_text(template: ChatTemplate, context: str, messages: list[Message]) -> str:
