@@ -45,6 +45,14 @@ def test_a_run_is_exact_counts_only_sampled_tokens_and_resumes_in_every_bit(agen
         qarl.train(**settings | {"max_turns": 2}, out=whole.path)
 
 
+def test_holding_out_drops_no_game_for_sharing_its_prompt(agent, tmp_path):
+    data = [game | {"start": start} for game in GAMES[:2] for start in range(3)]
+    settings = PARITY | {"data": data, "eval_data": "held-out", "steps": 1, "max_turns": 1, "samples_per_prompt": 2}
+    run = qarl.train(**settings | {"prompts_per_step": 3}, model=agent, out=tmp_path)
+    assert run.metrics[-1]["eval/held-out/problems"] == 3
+    assert len({row["row_hash"] for row in responses(run.path)}) == 3
+
+
 def test_a_trl_environment_rewards_itself_and_rewards_see_its_state(agent, tmp_path):
     settings = PARITY | {"environment": f"{WORLDS}:Counter", "reward": worlds.minus_total, "reward_weights": [0.5]}
     run = qarl.train(**settings | {"steps": 1}, model=agent, out=tmp_path)

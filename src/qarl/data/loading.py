@@ -56,11 +56,13 @@ def load_training(
     *,
     resuming: bool = False,
     supervised: bool = False,
+    keep_repeats: bool = False,
 ) -> ProblemSet:
     """The problems of every source in `data`, one after another, less any that are held out.
 
     When `resuming`, a set that needs a reward of its own gets a warning and not a refusal, so that its run can go on.
     When `supervised`, each problem is a `Conversation`.
+    Holding out drops repeats of a question, unless `keep_repeats`: to an environment, such rows are different games.
     """
     if not settings.data:
         raise QarlError("--data is required, and cannot be empty. Give a file, a hub data set, or arithmetic.")
@@ -70,7 +72,7 @@ def load_training(
             problems.extend(_problems_of(table, settings, need_answer, resuming, supervised))
     if not any(map(_is_held_out, settings.eval_data)):
         return ProblemSet("training data", problems, new_readings=new_readings)
-    kept, held_out = split(problems, keep_repeats=supervised)
+    kept, held_out = split(problems, keep_repeats or supervised)
     num_repeats = len(problems) - len(kept) - len(held_out)
     log.info(
         "%d problems to train on, %d held out, %d repeats removed.",
@@ -88,6 +90,7 @@ def load_evaluation(
     *,
     resuming: bool = False,
     supervised: bool = False,
+    keep_repeats: bool = False,
 ) -> dict[str, ProblemSet]:
     """A set for each source in `eval_data`, by name.
 
@@ -98,7 +101,9 @@ def load_evaluation(
             raise QarlError(
                 f"{HELD_OUT} is a part of a run's training data. Give a run folder and no column flags, or name files."
             )
-        training = load_training(settings, need_answer, resuming=resuming, supervised=supervised)
+        training = load_training(
+            settings, need_answer, resuming=resuming, supervised=supervised, keep_repeats=keep_repeats
+        )
     other_sources = [source for source in settings.eval_data if not _is_held_out(source)]
     tables = iter(_read_tables(settings, other_sources, supervised, held_out=True))
     sets = {}

@@ -90,7 +90,8 @@ def evaluate_sets(
 
 def _load_sets(settings: EvalSetSettings) -> dict[str, ProblemSet]:
     sets = {}
-    for name, loaded in load_evaluation(settings.data, settings.rewards.needs_answer).items():
+    are_games = settings.episodes.environment is not None
+    for name, loaded in load_evaluation(settings.data, settings.rewards.needs_answer, keep_repeats=are_games).items():
         sets[name] = replace(loaded, problems=loaded.problems[: settings.sampling.max_problems])
         if len(sets[name]) * settings.sampling.samples_per_prompt > MOST_RESPONSES:
             raise QarlError(

@@ -73,7 +73,8 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
     needs_answer = settings.rewards.needs_answer
     # Data that a run has already trained on is not refused by a check that is newer than the run.
     resuming = bool(stored_settings(user_path(settings.run.out)))
-    training = load_training(settings.data, needs_answer, resuming=resuming)
+    are_games = settings.episodes.environment is not None
+    training = load_training(settings.data, needs_answer, resuming=resuming, keep_repeats=are_games)
     evaluation = load_evaluation(settings.data, needs_answer, training, resuming=resuming)
     warn_of_overlap(training, evaluation)
 
