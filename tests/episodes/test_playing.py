@@ -1,6 +1,8 @@
 """Episodes from `policy.generate`."""
 
 import json
+import time
+from contextlib import closing, suppress
 from functools import partial
 from itertools import groupby
 from pathlib import Path
@@ -14,8 +16,14 @@ from episodes import agents, worlds
 import qarl
 from qarl.data.prompts import PromptSettings
 from qarl.episodes.chat import Chat, MalformedCall
+from qarl.episodes.host import Host
+from qarl.episodes.settings import EpisodeSettings
 from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
+from qarl.records import Problem
+from qarl.rewards.settings import RewardSettings
+from qarl.sample.episodes import Episodes
+from qarl.sample.sampling import Sampling
 
 WORLDS = Path(worlds.__file__)
 SCHEMAS = [transformers.utils.get_json_schema(worlds.double)]
@@ -140,6 +148,26 @@ def test_each_fault_costs_its_own_episode(policy, capfd):
     assert len(psutil.Process().children(recursive=True)) <= children_before + 2
 
 
+def test_an_episode_is_closed_and_its_programs_end_with_it_even_if_it_fails(policy, tmp_path):
+    def make(extras):
+        return worlds.Server(extras["file"], extras["fails"])
+
+    rows = [{"prompt": "Go.", "file": str(tmp_path / str(fails)), "fails": fails} for fails in (True, False)]
+    problems = [Problem("Go.", None, row) for row in rows]
+    with closing(Host(EpisodeSettings(environment=make), RewardSettings(reward=[]))) as host:
+        episodes = Episodes(host, policy._folder, PromptSettings())
+        groups = dict(policy.stream([[1], [1]], Sampling(samples=1, max_new_tokens=2), problems, episodes))
+        # The host is still open, as it is for the whole of a run.
+        for row in rows:
+            with suppress(psutil.NoSuchProcess):
+                server = psutil.Process(int(Path(row["file"]).read_text()))
+                while server.status() != psutil.STATUS_ZOMBIE:
+                    assert time.time() < server.create_time() + 20, "the server is still running"
+                    time.sleep(0.01)
+    assert (groups[0][0].reward, groups[1][0].reward) == (None, 1)
+    assert "broken" in groups[0][0].failure
+
+
 def test_an_episode_may_fill_the_context_to_its_last_position(policy):
     class Notebook:
         def step(self, text):
@@ -192,13 +220,24 @@ def test_a_template_that_cannot_hold_an_episode_is_refused(tmp_path, template, s
         chat_of(agents.save(tmp_path, template), schemas)
 
 
+def test_an_older_transformers_refuses_tools_and_still_plays_text(agent, monkeypatch):
+    def parse_response(self, response, schema=None):
+        """As in transformers 5.10."""
+
+    monkeypatch.setattr(transformers.PreTrainedTokenizerBase, "parse_response", parse_response)
+    with pytest.raises(qarl.QarlError, match="transformers is too old"):
+        chat_of(agent)
+    assert chat_of(agent, schemas=[]).parse("Hi")["content"] == "Hi"
+
+
 def test_calls_are_read_from_among_text_but_not_from_thinking(agent):
     chat = chat_of(agent)
     message = chat.parse(f"<think>{agents.CALLS[1]}</think>So{agents.call('double', n='2')}\n{agents.CALLS[3]}")
     assert [call["function"]["arguments"] for call in message["tool_calls"]] == [{"n": 2}, {"n": 3}]
     assert message["content"] == "So"
     arguments_as_text = json.dumps({"name": "double", "arguments": "{}"})
-    for inside in ('{"name": "dou', "", "null", "[" * 10_000, arguments_as_text):
+    deep = '{"name": "double", "arguments": {"n": ' + "[" * 600 + "]" * 600 + "}}"
+    for inside in ('{"name": "dou', "", "null", "[" * 10_000, arguments_as_text, deep):
         with pytest.raises(MalformedCall):
             chat.parse(f"<tool_call>{inside}</tool_call>")
 

@@ -5,6 +5,7 @@ import ctypes
 import os
 import random
 import signal
+import subprocess
 import sys
 import threading
 import time
@@ -114,6 +115,22 @@ class Faulty:
             case "long":
                 return say("x" * 10**7, reward=1)
         return say("ok", reward=sum(map(ord, text)) % 2)
+
+
+class Server:
+    """It never stops the program that it starts. Closing it writes that program's id."""
+
+    def __init__(self, file, fails):
+        self.file, self.fails = Path(file), fails
+        self.pid = subprocess.Popen(["sleep", "1000"]).pid
+
+    def step(self, text):
+        if self.fails:
+            raise RuntimeError("broken")
+        return say("ok", reward=1, done=True)
+
+    def close(self):
+        self.file.write_text(str(self.pid))
 
 
 class Gate:

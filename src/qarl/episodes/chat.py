@@ -4,6 +4,7 @@ Sampled tokens are never decoded and tokenized again, since templates rewrite hi
 what the template writes after a stand-in for the assistant's turn.
 """
 
+import inspect
 import json
 from datetime import datetime
 from typing import Any
@@ -12,6 +13,7 @@ from qarl.data.chat_template import ChatTemplate
 from qarl.data.control_tokens import ControlTokens, tokenize
 from qarl.data.messages import question_of
 from qarl.data.prompts import PromptSettings, encode_prompt
+from qarl.data.rows import make_row
 from qarl.errors import QarlError
 from qarl.model.folder import ModelFolder
 from qarl.records import Message
@@ -101,8 +103,9 @@ class Chat:
             parsed = self._tokenizer.parse_response(
                 text, self._response_template, prefix=prompt, tools=self._tool_schemas
             )
-            parsed = _encodable(parsed)
-        except (ValueError, TypeError, KeyError, RecursionError):
+            # A row's limit on nesting keeps the call fit to be sent to its process and logged.
+            parsed = make_row("the call", _encodable(parsed)).values
+        except (QarlError, ValueError, TypeError, KeyError, RecursionError):
             raise MalformedCall("The tool call is not valid JSON.") from None
         for call in parsed.get("tool_calls", []):
             function = call["function"]
@@ -120,6 +123,9 @@ class Chat:
 
     def _check_tools(self) -> None:
         """The template must show the tools, and the parser must read a call as the template writes it."""
+        # qarl allows older versions, since verl pins one.
+        if "tools" not in inspect.signature(self._tokenizer.parse_response).parameters:
+            raise QarlError("this transformers is too old to read tool calls. Run: pip install 'transformers>=5.18'")
         name = self._tool_schemas[0]["function"]["name"]
         without_tools = ChatTemplate(self._tokenizer, self.settings.chat_template_args | {"tools": None}, self._now)
         if self._stand_in_prompt == without_tools.render([_QUESTION]):

@@ -1,13 +1,17 @@
 """Calling a user's tools and environment as TRL or SkyRL would. This runs in an episode's own process."""
 
 import asyncio
+import contextlib
 import gc
 import inspect
+import os
 import random
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
+
+import psutil
 
 from qarl.episodes.settings import EpisodeSettings
 from qarl.errors import QarlError
@@ -55,6 +59,9 @@ class Environment:
             return Description(_schemas(self._functions), has_step=False, has_reward=False)
         cls = getattr(self._factory, "func", self._factory)  # A partial holds its class.
         if not inspect.isclass(cls):
+            # A function that takes SkyRL's `extras` cannot be called without a row.
+            if "extras" in inspect.signature(self._factory).parameters:
+                return Description(_schemas(self._functions), has_step=True, has_reward=True)
             cls = type(self._make_instance({}))
         has_step = hasattr(cls, "step")
         if not has_step and not hasattr(cls, "reset"):
@@ -108,7 +115,10 @@ class Environment:
     def step(self, text: str) -> Observation:
         result = self._run(self._instance.step, text)
         if not isinstance(result, Mapping) or "done" not in result:
-            raise TypeError(f"step returned {result!r:.80}, not a dict of observations, reward and done")
+            raise QarlError(
+                f"step returned {result!r:.80}, not a dict of observations, reward and done. "
+                "If it is meant as a tool, give it another name."
+            )
         self._reward_of_steps += as_reward(result.get("reward") or 0.0)
         messages, was_cut = self._cut(_as_messages(result.get("observations") or []))
         return Observation(messages, was_cut, done=bool(result["done"]))
@@ -122,14 +132,19 @@ class Environment:
         elif hasattr(instance, "get_reward"):
             reward = as_reward(self._run(instance.get_reward))
         snapshot = take_snapshot(instance, self._settings.environment) if with_snapshot else None
-
-        # In TRL's kind, a public `close` is a tool.
-        if hasattr(instance, "step") and hasattr(instance, "close"):
-            self._run(instance.close)
-        # The process is about to be killed. Let the instance's files be flushed, and its temporary folders removed.
-        self._instance = instance = None
-        gc.collect()
         return reward, snapshot
+
+    def close(self) -> None:
+        """Clean up, since the process is about to be killed."""
+        try:
+            # In TRL's kind, a public `close` is a tool.
+            if hasattr(self._instance, "step") and hasattr(self._instance, "close"):
+                self._run(self._instance.close)
+        finally:
+            # Let the instance's files be flushed, and its temporary folders removed.
+            self._instance = None
+            gc.collect()
+            kill_children(os.getpid())
 
     def _make_instance(self, row: dict[str, Any]) -> Any:
         """SkyRL's classes take the row as `extras`, and a configuration."""
@@ -161,6 +176,14 @@ class Environment:
             kept.append(message)
             room -= len(content)
         return kept, False
+
+
+def kill_children(pid: int) -> None:
+    """End the programs that an episode's process has started. Otherwise they would pile up until the run ends."""
+    with contextlib.suppress(psutil.Error):
+        for child in psutil.Process(pid).children(recursive=True):
+            with contextlib.suppress(psutil.Error):
+                child.kill()
 
 
 def _tool_names(cls: type) -> list[str]:

@@ -61,11 +61,10 @@ class Episode:
 
     def play(self) -> Waiting[Rollout]:
         try:
-            yield from self._begin()
-            yield from self._converse()
-            yield from self._finish()
-        except EpisodeFailed as failure:
-            self._log.failure = str(failure).encode(errors="replace").decode().rstrip()
+            yield from self._try(self._begin(), self._converse(), self._finish())
+            # Also after a failure, an environment may have a container or a folder to remove.
+            if self._process and not self._process.connection.closed:
+                yield from self._try(self._call("close"))
         finally:
             if self._process:
                 self._process.close()
@@ -74,6 +73,15 @@ class Episode:
             turn = yield from self._sample(self._prompt_ids)
             self._messages.append({"role": "assistant", "content": turn.text})
         return self._rollout()
+
+    def _try(self, *stages: Waiting[Any]) -> Waiting[None]:
+        """Go through the stages until one fails. The episode's first failure is the one that is kept."""
+        try:
+            for stage in stages:
+                yield from stage
+        except EpisodeFailed as failure:
+            self._reward = None
+            self._log.failure = self._log.failure or str(failure).encode(errors="replace").decode().rstrip()
 
     def _begin(self) -> Waiting[None]:
         """Reset the environment, and make the prompt."""

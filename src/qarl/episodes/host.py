@@ -12,9 +12,7 @@ from multiprocessing.connection import Listener, wait
 from multiprocessing.reduction import send_handle
 from typing import Any
 
-import psutil
-
-from qarl.episodes.environment import Description
+from qarl.episodes.environment import Description, kill_children
 from qarl.episodes.forking import Forker
 from qarl.episodes.settings import EpisodeSettings
 from qarl.errors import QarlError
@@ -124,11 +122,11 @@ class Process:
     def receive(self) -> Any:
         """The call's result. Raises `EpisodeFailed` if there is none."""
         if self._bytes_printed > MOST_PRINTED:
-            self._kill_its_children()
+            self._abandon()
             raise EpisodeFailed(f"It printed over {MOST_PRINTED:,} bytes. Print less, or write to a file.")
         try:
             if not self.connection.poll():
-                self._kill_its_children()
+                self._abandon()
                 raise EpisodeFailed(f"It gave no result in {self._seconds:g} seconds. --reward-timeout sets the limit.")
             result = self.connection.recv()
         except (EOFError, OSError):
@@ -152,12 +150,10 @@ class Process:
             os.close(self.output)
         return None if isinstance(exit_code, Failure) else exit_code
 
-    def _kill_its_children(self) -> None:
+    def _abandon(self) -> None:
         """A tool that hangs or floods is often waiting for a program that does."""
-        with contextlib.suppress(psutil.Error):
-            for child in psutil.Process(self._pid).children(recursive=True):
-                with contextlib.suppress(psutil.Error):
-                    child.kill()
+        kill_children(self._pid)
+        self.close()
 
 
 def ready(processes: Collection[Process], block: bool) -> list[Process]:
