@@ -86,9 +86,7 @@ def test_the_4_bit_inner_loop_has_a_quarter_of_its_first_instructions(card, sche
     assert (gemm.constants["ROWS"], gemm.constants["COLUMNS"]) == (64, 128)
     used = usage(gemm.compile(card))
     assert used.spilled_bytes == 0
-    # Triton 3.9 adds two fences to Hopper's w4a8 loop, which leave it 1% over a quarter.
-    fenced = (card, scheme) == (90, "w4a8") and not triton.__version__.startswith("3.6")
-    assert FIRST_4_BIT_LOOP[card, scheme] / used.per_tensor_instruction >= (3.95 if fenced else 4)
+    assert FIRST_4_BIT_LOOP[card, scheme] / used.per_tensor_instruction >= 4
 
 
 def test_attention_in_training_takes_no_memory_for_splits():

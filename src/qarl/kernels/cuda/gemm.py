@@ -174,7 +174,9 @@ def _sum_4_bit_steps(
     # Hopper waits after each product, so there a piece is one. Elsewhere, joining its parts would cost moves.
     PRODUCT: tl.constexpr = PIECE if cuda_capability_geq(9) else PART
     along = tl.arange(0, PRODUCT)[:, None]
-    codes += tl.arange(0, COLUMNS)[:, None] * PART + tl.arange(0, PART)[None, :]
+    # As one range, the tile's lanes need fewer addresses. Triton 3.6 must then be told that rows are contiguous.
+    in_tile = tl.reshape(tl.arange(0, COLUMNS * PART), (COLUMNS, PART))
+    codes += tl.max_contiguous(tl.multiple_of(in_tile, (1, PART)), (1, PART))
 
     total = tl.full((COLUMNS, ROWS), 0, tl.float32)
     # Unless the loop names its stages, Triton does not load the scales ahead.
