@@ -56,10 +56,10 @@ def dropped(log_ratios: Sequence[float], width: float) -> float:
 
 def _ratios(scheme: str, rate: float) -> Result:
     name = length_name(scheme, rate)
-    quantization = comparison.SCHEMES.get(scheme, {"scheme": scheme}) | comparison.PLAIN
+    quantization = comparison.SCHEMES.get(scheme, {"scheme": scheme}) | comparison.PLAIN_POLICY
     discard(name)
     settings = {"lr": rate, "updates_per_step": 1, "eval_data": None, "save_every": 0, "out": WORK / name}
-    train = partial(qarl.train, "quickstart", **quantization, **comparison.PROMPT, **settings)
+    train = partial(qarl.train, "quickstart", **quantization | comparison.PLAIN, **comparison.PROMPT, **settings)
     train(steps=EARLIER_STEPS)
     rollouts = qarl.load(model_of(name), **quantization).generate(QUESTIONS, SAMPLES, max(LENGTHS), ignore_eos=True)
     # A step whose rewards are all equal makes no update.
