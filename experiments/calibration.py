@@ -4,6 +4,8 @@
 
 The KL is over the whole vocabulary, from transformers in fp32, on text that was not calibrated on: solutions from
 GSM8K's test set, as plain text and as replies in a chat; prose from Python's manual; and code from its library.
+A passage of prose or code has a prompt of one token. That token's activations are huge, so the prediction made from it
+alone can outweigh all others: the figure in brackets leaves it out.
 """
 
 import argparse
@@ -77,9 +79,22 @@ def response_logprobs(model: torch.nn.Module, sequences: list[Sequence]) -> Tens
 
 
 def divergence(model: Transformer, sequences: list[Sequence], reference: Tensor) -> float:
+    return token_divergences(model, sequences, reference).mean().item()
+
+
+def token_divergences(model: Transformer, sequences: list[Sequence], reference: Tensor) -> Tensor:
     logits = model.logits(response_states(model, sequences)).cpu()
     logprobs = (logits / model.divisor(1.0)).log_softmax(1)
-    return (reference.exp() * (reference - logprobs)).sum(1).mean().item()
+    return (reference.exp() * (reference - logprobs)).sum(1)
+
+
+def describe(model: Transformer, sequences: list[Sequence], reference: Tensor) -> str:
+    divergences = token_divergences(model, sequences, reference)
+    if len(sequences[0].prompt_ids) > 1:
+        return f"{divergences.mean():.4f}"
+    by_sequence = divergences.split([len(sequence.token_ids) for sequence in sequences])
+    later = torch.cat([tokens[1:] for tokens in by_sequence])
+    return f"{divergences.mean():.4f} ({later.mean():.4f})"
 
 
 @torch.no_grad()
@@ -102,7 +117,7 @@ def main() -> None:
             times = f"{time.monotonic() - started:.0f} | {time.process_time() - cpu_started:.0f}"
             plan = make_plan(folder.config, settings)
             model = Transformer(Weights.quantize(folder.config, plan, kernels, folder, calibration=calibration))
-            divergences = [f"{divergence(model, texts[kind], reference[kind]):.4f}" for kind in texts]
+            divergences = [describe(model, texts[kind], reference[kind]) for kind in texts]
             print(f"| {scheme} | {choice} | {' | '.join(divergences)} | {times} |", flush=True)
 
 
