@@ -104,18 +104,30 @@ def test_the_cache_takes_about_half_the_bytes_as_the_memory_estimate_says(tiny_m
     assert sizes["int8"] < 0.52 * sizes["bf16"]
 
 
-@pytest.mark.parametrize(("family", "lora_rank"), [("qwen2", 4), ("qwen3_moe", 0)])
-def test_a_run_is_exact_and_hands_its_cache_on_under_any_scheme(tiny_model, tmp_path, family, lora_rank):
+def score(model, scheme, **settings):
+    return qarl.load(model, scheme, **settings).logprobs(TEXT.prompt_ids, TEXT.token_ids)
+
+
+def cache_of(model, scheme):
+    """The one cache that gives the default's bits."""
+    default = score(model, scheme)
+    [name] = [name for name in ("bf16", "int8") if same_bits(default, score(model, scheme, kv_cache=name))]
+    return name
+
+
+def test_the_default_is_int8_for_a_quantized_scheme(tiny_model):
+    assert cache_of(tiny_model(), "w8a8") == "int8"
+    assert cache_of(tiny_model(), "bf16") == "bf16"
+
+
+@pytest.mark.parametrize(("family", "lora_rank", "kv_cache"), [("qwen2", 4, "bf16"), ("qwen3_moe", 0, "int8")])
+def test_a_run_is_exact_and_hands_its_cache_on_to_quantized_schemes(tiny_model, tmp_path, family, lora_rank, kv_cache):
     model = tiny_model(family)
-    train(model, tmp_path, kv_cache="int8", lora_rank=lora_rank, steps=1)
+    train(model, tmp_path, kv_cache=kv_cache, lora_rank=lora_rank, steps=1)
     resumed = train(model, tmp_path, lora_rank=lora_rank, steps=2)
     assert [row["mismatch/max_abs"] for row in resumed.metrics] == [0, 0]
-
-    def score(**settings):
-        return qarl.load(tmp_path, "bf16", **settings).logprobs(TEXT.prompt_ids, TEXT.token_ids)
-
-    assert same_bits(score(), score(kv_cache="int8"))
-    assert not same_bits(score(), score(kv_cache="bf16"))
+    assert cache_of(tmp_path, "fp8") == kv_cache
+    assert cache_of(tmp_path, "bf16") == "bf16"
 
 
 @pytest.mark.parametrize(("kind", "has_gap"), [("aligned", False), ("bf16", True)])
@@ -134,7 +146,8 @@ def test_mismatch_measures_the_cache_against_the_bf16_one(tiny_model, capsys):
     assert row["kl_from_bf16"] > 0 and row["bf16_learner"]["max_abs"] > 0
 
 
-def test_vllm_is_refused_with_the_int8_cache():
+def test_vllm_has_the_bf16_cache_and_refuses_int8():
     run = {"model": "unused", "data": PROBLEMS, "out": "unused", "sampler": "vllm", "vllm_url": "http://localhost:1"}
+    assert resolve(None, run).to_store()["kv_cache"] == "bf16"
     with pytest.raises(qarl.QarlError, match="--kv-cache bf16"):
         resolve(None, run | {"kv_cache": "int8"})

@@ -42,7 +42,7 @@ def one_update(learner, lr):
         ("llama", False, {"scheme": "w8a8", "head_scheme": "w4a16"}),
         ("qwen2", False, {"scheme": "w4a8", "unquantized": "layers.0.self_attn", "group_size": 16}),
         ("qwen2", False, {"scheme": "bf16", "head_scheme": "fp8"}),
-        ("qwen3", False, {"scheme": "w4a16", "calibration": "none"}),
+        ("qwen3", False, {"scheme": "w4a16", "calibration": "none", "kv_cache": "bf16"}),
         ("qwen3_moe", False, {"scheme": "w8a8", "unquantized": "layers.1.mlp"}),
         ("granitemoe", True, {"scheme": "fp8"}),
         ("granitemoehybrid", False, {"scheme": "w4a16"}),

@@ -96,7 +96,7 @@ def train(root, names):
 
     logging.basicConfig(level=logging.ERROR)
     is_later = importlib.util.find_spec("qarl.calibrate") is not None
-    released = {"calibration": "none", "backward": "float"} if is_later else {}
+    released = {"calibration": "none", "backward": "float", "kv_cache": "bf16"} if is_later else {}
     for name in names:
         family, settings = CASES[name]
         with contextlib.redirect_stderr(io.StringIO()):  # The progress lines.

@@ -131,7 +131,7 @@ def measure_costs(model: str, settings: CostSettings) -> dict[str, Any]:
     for name, plan in plans.items():
         logger.info("measuring %s", name)
         calibration = find_calibration(folder, QuantSettings.taken_from(settings.quant, scheme=name), kernels)
-        costs[name] = comparison.costs(plan, calibration)
+        costs[name] = comparison.costs(plan, calibration, settings.cache.for_scheme(name))
     return {
         "model": model,
         "kernels": kernels.name,
@@ -151,7 +151,6 @@ class _Comparison:
         self.folder = folder
         self.kernels = kernels
         self.prompts = prompts
-        self.kv_cache = settings.cache.kv_cache
         self.engine_settings = settings.engine
         self.sampling = Sampling.taken_from(settings.measuring, samples=settings.measuring.samples_per_prompt)
 
@@ -161,18 +160,18 @@ class _Comparison:
         self.bf16_rollouts = self._sample(self.bf16)
         self.bf16_forward = _forward(self.bf16, self.bf16_rollouts, self.sampling.temperature)
 
-    def costs(self, plan: Plan, calibration: Calibration) -> dict[str, Any]:
+    def costs(self, plan: Plan, calibration: Calibration, kv_cache: CacheName) -> dict[str, Any]:
         temperature = self.sampling.temperature
         # A quantized checkpoint keeps its codes, with or without calibration.
         keeps_codes = any(key.endswith(GIVEN_SCALES) for key in calibration.tensors)
         plain_kl = None
         if calibration.dithers and not keeps_codes:
-            plain_kl = self._kl(self._quantize(plan, UNCALIBRATED, self.kv_cache))
-        if plan == self.bf16.weights.plan and self.kv_cache == self.bf16.kv_cache:
+            plain_kl = self._kl(self._quantize(plan, UNCALIBRATED, kv_cache))
+        if plan == self.bf16.weights.plan and kv_cache == self.bf16.kv_cache:
             model, rollouts = self.bf16, self.bf16_rollouts
             aligned_learner = bf16_learner = self.bf16_forward
         else:
-            model = self._quantize(plan, calibration, self.kv_cache)
+            model = self._quantize(plan, calibration, kv_cache)
             rollouts = self._sample(model)
             aligned_learner = _forward(model, rollouts, temperature)
             bf16_learner = _forward(self.bf16, rollouts, temperature)

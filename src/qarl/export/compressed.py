@@ -11,6 +11,7 @@ from compressed_tensors.compressors.pack_quantized.helpers import pack_to_int32
 from compressed_tensors.quantization import QuantizationConfig
 from torch import Tensor
 
+from qarl.model.brought_settings import CACHE_KEY
 from qarl.model.config import LM_HEAD, ModelConfig
 from qarl.model.folder import ModelFolder
 from qarl.model.layouts import Layout, Piece, pieces, stacked_with
@@ -18,6 +19,7 @@ from qarl.model.plan import Plan
 from qarl.model.saving import stored_tensors, write_folder
 from qarl.model.weights import Rounder
 from qarl.quant.formats import BF16, FP8, INT4, Format, QuantizedWeight, Scheme, concatenate, dequantize
+from qarl.quant.settings import CacheName
 
 logger = logging.getLogger(__name__)
 
@@ -135,9 +137,12 @@ class Compressed:
         return list(dict.fromkeys(ignored))
 
 
-def write_compressed(out: Path, source: ModelFolder, plan: Plan, rounder: Rounder, plain_experts: bool) -> None:
+def write_compressed(
+    out: Path, source: ModelFolder, plan: Plan, rounder: Rounder, plain_experts: bool, kv_cache: CacheName
+) -> None:
     config = source.config
     layout = Compressed(config, plan, plain_experts)
+    layout.changes[CACHE_KEY] = kv_cache
     if layout.dequantized:
         logger.warning(
             "transformers cannot load the experts of a %s model as codes, so they are written as their dequantized "

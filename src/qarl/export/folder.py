@@ -23,7 +23,7 @@ from qarl.model.plan import Plan, make_plan
 from qarl.model.saving import save_model
 from qarl.model.weights import Rounder
 from qarl.quant.dither import dither
-from qarl.quant.settings import QuantSettings
+from qarl.quant.settings import CacheSettings, QuantSettings
 from qarl.run import files
 from qarl.run.identity import Identity, stored_settings
 from qarl.sample.calibration import find_calibration
@@ -81,7 +81,8 @@ def export(
             kernels = select_kernels()
             calibration = find_calibration(source, settings, kernels, run if trained else None)
             rounder = Rounder(source.config, kernels, source, calibration)
-            write_compressed(draft, source, plan, rounder, plain_experts)
+            cache = CacheSettings.parse(inherited(model, CacheSettings.model_fields, {}))
+            write_compressed(draft, source, plan, rounder, plain_experts, cache.for_scheme(scheme))
         write_card(draft, inherited(model, PROMPT_SETTINGS, {}))
 
     written = [path for path in out.rglob("*") if path.is_file()]

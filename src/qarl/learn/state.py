@@ -35,7 +35,7 @@ class LearnerState:
         update = settings.update
         self._sampler_plan = make_plan(folder.config, settings.quant)
         self._learner_plan = self._sampler_plan if update.learner == "aligned" else bf16_plan(folder.config)
-        self._sampler_cache = settings.cache.kv_cache
+        self._sampler_cache = settings.kv_cache
         self._learner_cache: CacheName = self._sampler_cache if update.learner == "aligned" else "bf16"
         self._kernels = kernels = select_kernels(settings.hardware.device, self._sampler_plan.values(), update.backward)
         self._models: tuple[Transformer, Transformer] | None = None

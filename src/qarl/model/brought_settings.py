@@ -1,4 +1,4 @@
-"""The settings that a model brings: an export's prompts, and a quantized checkpoint's scheme."""
+"""The settings that a model brings: an export's prompts, and a quantized checkpoint's scheme and cache."""
 
 import os
 from pathlib import Path
@@ -13,6 +13,8 @@ from qarl.settings import only
 PROMPTS_FILE = "qarl_prompts.json"
 PROMPT_SETTINGS = ("system_prompt", "prompt_template", "chat_template_args")
 """All that is ever taken from the file. A model may come from anyone, so it gets no say in rewards, data or paths."""
+CACHE_KEY = "qarl_kv_cache"
+"""Where a quantized export's config.json names the cache that it was trained with."""
 
 
 def stored_prompts(model: str | os.PathLike[str]) -> dict[str, Any]:
@@ -27,7 +29,9 @@ def stored_quantization(model: str | os.PathLike[str]) -> dict[str, Any]:
         # This imports torch, which takes seconds.
         from qarl.model.folder import ModelFolder
 
-        return ModelFolder(os.fspath(model)).quantization
+        opened = ModelFolder(os.fspath(model))
+        if opened.quantization:
+            return opened.quantization | {"kv_cache": opened.raw_config.get(CACHE_KEY, "bf16")}
     return {}
 
 

@@ -27,7 +27,11 @@ class QuantSettings(Settings):
 
 
 class CacheSettings(Settings):
-    """Apart from `QuantSettings`, since the cache belongs to no scheme and an export does not hold it."""
+    """Apart from `QuantSettings`, since the cache has no part in the weights' codes."""
 
-    kv_cache: CacheName = "bf16"
-    """The format of cached keys and values, for the sampler and the learner alike. int8 takes about half the memory."""
+    kv_cache: CacheName | None = None
+    """The format of cached keys and values, for the sampler and the learner alike. By default int8, which takes about
+    half the memory; bf16 with --scheme bf16 or --sampler vllm."""
+
+    def for_scheme(self, scheme: SchemeName) -> CacheName:
+        return self.kv_cache or ("bf16" if scheme == "bf16" else "int8")

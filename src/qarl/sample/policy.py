@@ -48,7 +48,7 @@ class Policy:
         require_room_to_sample(folder.config, plan, kernels)
         calibration = find_calibration(folder, settings.quant, kernels)
         weights = Weights.quantize(folder.config, plan, kernels, folder, calibration=calibration)
-        model = Transformer(weights, kv_cache=settings.cache.kv_cache)
+        model = Transformer(weights, kv_cache=settings.kv_cache)
         return Policy(folder, settings, lambda: model)
 
     def generate(

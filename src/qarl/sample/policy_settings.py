@@ -8,7 +8,7 @@ from typing import Any
 from qarl.data.prompts import PromptSettings
 from qarl.kernels.settings import DeviceSettings
 from qarl.model.brought_settings import stored_prompts, stored_quantization
-from qarl.quant.settings import CacheSettings, QuantSettings
+from qarl.quant.settings import CacheName, CacheSettings, QuantSettings
 from qarl.run.identity import stored_settings
 from qarl.sample.settings import EngineSettings
 from qarl.settings import Composed, only, user_path
@@ -23,6 +23,14 @@ class PolicySettings(Composed):
     cache: CacheSettings
     prompts: PromptSettings
     engine: EngineSettings
+
+    @property
+    def kv_cache(self) -> CacheName:
+        return self.cache.for_scheme(self.quant.scheme)
+
+    def to_store(self, exclude: Collection[str] = ()) -> dict[str, Any]:
+        """With the cache that is used, so that a run does not depend on the default."""
+        return super().to_store(exclude) | {"kv_cache": self.kv_cache}
 
 
 def inherited(model: str | os.PathLike[str], names: Collection[str], given: dict[str, Any]) -> dict[str, Any]:
@@ -41,4 +49,7 @@ def _with_stored(stored: dict[str, Any], wanted: set[str], given: dict[str, Any]
     # A group size or a list of unquantized layers belongs to the scheme that it was chosen for.
     if given.get("scheme", stored.get("scheme")) != stored.get("scheme"):
         wanted -= QuantSettings.model_fields.keys() - {"calibration"}
+        # Whoever asks for bf16 wants the unquantized model.
+        if given["scheme"] == "bf16":
+            wanted -= {"kv_cache"}
     return only(stored, wanted) | given

@@ -198,7 +198,7 @@ def _cache_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: i
     pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.longest_response)
     bytes_per_token = 0
     for layer in config.layers:
-        heads = replace(layer.mixer.heads, cache_format=CACHE_FORMATS[settings.cache.kv_cache])
+        heads = replace(layer.mixer.heads, cache_format=CACHE_FORMATS[settings.kv_cache])
         bytes_per_token += 2 * heads.num_kv_heads * bytes_per_head(heads)
     # By default a GPU's cache shrinks to what is free, so no more than this is needed there either.
     budget = (settings.engine.kv_cache_gib or HOST_CACHE_GIB) * GIB

@@ -15,6 +15,7 @@ from qarl.errors import QarlError
 from qarl.learn.objectives import make_objective
 from qarl.learn.settings import LearnerSettings
 from qarl.learn.user_functions import check_choice
+from qarl.quant.settings import CacheName
 from qarl.rewards.settings import RewardSettings
 from qarl.run.settings import RunSettings
 from qarl.sample.settings import MOST_RESPONSES, MOST_SAMPLES, SamplerSettings, SamplingSettings
@@ -217,6 +218,10 @@ class TrainSettings(LearnerSettings):
     def longest_response(self) -> int:
         """The most tokens that are sampled for one rollout."""
         return self.sampling.max_new_tokens * self.episodes.turn_limit
+
+    @property
+    def kv_cache(self) -> CacheName:
+        return "bf16" if self.sampler.sampler == "vllm" else super().kv_cache
 
     @classmethod
     def sections(cls) -> dict[str, dict[str, FieldInfo]]:
