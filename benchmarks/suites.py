@@ -61,8 +61,8 @@ SUITES = {
             "CTranslate2 int8": "ctranslate2_rollout",
             f"{RELEASE} w8a8": "release rollout",
             "qarl w8a8": "ours rollout",
+            "qarl w8a8, int8 head": "ours rollout --head-scheme w8a8",
             "qarl bf16": "ours rollout --scheme bf16",
-            f"{RELEASE} bf16": "release rollout --scheme bf16",
             "llama.cpp Q4_0": "llama_cpp_rollout --type q4_0",
         },
         [
@@ -70,7 +70,7 @@ SUITES = {
             ("qarl w8a8", "qarl bf16"),
             ("qarl w8a8", "CTranslate2 int8"),
             ("qarl w8a8", "llama.cpp Q4_0"),
-            ("qarl bf16", f"{RELEASE} bf16"),
+            ("qarl w8a8, int8 head", "qarl w8a8"),
         ],
     ),
     "step": Suite(

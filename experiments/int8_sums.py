@@ -28,6 +28,8 @@ from qarl.sample.settings import EngineSettings
 
 # A step of the size that tests/integration/test_vllm.py trains.
 PROMPTS_PER_STEP = 2
+# The simulated products run in Python, so a step cannot be replayed.
+ENGINE = EngineSettings(cuda_graphs=False)
 SAMPLING = Sampling(samples=4, max_new_tokens=32)
 
 
@@ -116,7 +118,7 @@ def w8a8_model(folder: ModelFolder, kernels: CpuKernels) -> Transformer:
 def measure(folder: ModelFolder, variant: Variant, prompts: list[list[int]]) -> dict[str, float]:
     """The mismatch that a run would log with this sampler: over all tokens, and in its best and worst step."""
     kernels = VariantKernels(variant)
-    rollouts = generate(w8a8_model(folder, kernels), folder, EngineSettings(), prompts, SAMPLING)
+    rollouts = generate(w8a8_model(folder, kernels), folder, ENGINE, prompts, SAMPLING)
     sampled = [rollout.logprobs for rollout in rollouts]
     ours = response_logprobs(w8a8_model(folder, CpuKernels()), rollouts, SAMPLING.temperature)
 
@@ -137,7 +139,7 @@ def measure(folder: ModelFolder, variant: Variant, prompts: list[list[int]]) -> 
 def probe_gaps(folder: ModelFolder, variant: Variant, count: int) -> list[float]:
     """The mean gaps that `count` probes after an update would find, each with random numbers of its own."""
     sampler = w8a8_model(folder, VariantKernels(variant))
-    rollouts = generate(sampler, folder, EngineSettings(), [probe_prompt(folder)] * count, PROBE_SAMPLING)
+    rollouts = generate(sampler, folder, ENGINE, [probe_prompt(folder)] * count, PROBE_SAMPLING)
     sampled = torch.cat([rollout.logprobs for rollout in rollouts])
     ours = torch.cat(response_logprobs(w8a8_model(folder, CpuKernels()), rollouts, PROBE_SAMPLING.temperature))
     return (ours - sampled).abs().view(count, -1).mean(1).tolist()

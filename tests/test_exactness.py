@@ -110,8 +110,9 @@ def test_a_kernel_that_depends_on_the_batch_is_caught(tiny_model, monkeypatch):
 
 @pytest.mark.real_model
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_real_model_is_exact_through_the_public_interface(scheme):
-    policy = qarl.load("HuggingFaceTB/SmolLM2-135M-Instruct", scheme=scheme)
+@pytest.mark.parametrize("calibration", ["none", pytest.param("auto", marks=pytest.mark.slow)])
+def test_the_real_model_is_exact_through_the_public_interface(scheme, calibration):
+    policy = qarl.load("HuggingFaceTB/SmolLM2-135M-Instruct", scheme=scheme, calibration=calibration)
     prompts = ["Name three rivers.", [{"role": "user", "content": "What is 12 + 30?"}], [1, 504, 3575]]
     with threads(2):
         rollouts = policy.generate(prompts, samples=2, max_new_tokens=20, temperature=0.6)

@@ -42,7 +42,7 @@ def test_a_calibrated_policy_is_nearer_to_transformers(tiny_model, outlier_model
 @pytest.mark.parametrize(("family", "changes"), [BIASED_LLAMA, ("qwen3", {}), ("granitemoe", {})])
 def test_factors_change_neither_the_outputs_nor_the_gradient(outlier_model, family, changes, lora_rank):
     """A bf16 learner has the sampler's factors and no codes, so it must compute what an uncalibrated one does."""
-    settings = {"learner": "bf16", "objective": "grpo", "lora_rank": lora_rank}
+    settings = {"learner": "bf16", "objective": "grpo", "lora_rank": lora_rank, "backward": "float"}
     path = outlier_model(family, **changes)
     plain, calibrated = (Bench(path, calibration=choice, **settings) for choice in ("none", "auto"))
     factors = [each for key, each in calibrated.state.calibration.tensors.items() if key.endswith(INPUT_FACTORS)]

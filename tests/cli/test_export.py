@@ -117,10 +117,12 @@ def test_transformers_loads_mixed_schemes(tiny_model, tmp_path, family, scheme, 
 
 @pytest.mark.slow
 @pytest.mark.real_model
-def test_transformers_agrees_with_us_on_a_real_model_in_w4a16(tmp_path):
+@pytest.mark.parametrize("calibration", ["none", pytest.param("auto", marks=pytest.mark.slow)])
+def test_transformers_agrees_with_us_on_a_real_model_in_w4a16(tmp_path, calibration):
     name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    theirs, _ = load(export(name, tmp_path / "out", "compressed-tensors", "--scheme", "w4a16"))
-    policy = qarl.load(name, "w4a16")
+    flags = ["--scheme", "w4a16", "--calibration", calibration]
+    theirs, _ = load(export(name, tmp_path / "out", "compressed-tensors", *flags))
+    policy = qarl.load(name, "w4a16", calibration=calibration, kv_cache="bf16")
     assert_same_weights(theirs, policy._model())
     gaps = []
     for rollout in policy.generate(["What is 17 + 25? Explain.", "Why is the sky blue?"], 1, 32):

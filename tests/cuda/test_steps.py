@@ -24,7 +24,12 @@ gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_gpu)])
 @devices
 @pytest.mark.parametrize(
     ("family", "scheme", "kv_cache", "calibration"),
-    [("qwen3", "w8a8", "bf16", "none"), ("qwen3_moe", "w4a16", "bf16", "auto"), ("qwen3", "w8a8", "int8", "auto")],
+    [
+        ("qwen3", "w8a8", "int8", "none"),
+        ("qwen3_moe", "w4a16", "bf16", "none"),
+        pytest.param("qwen3", "w8a8", "int8", "auto", marks=pytest.mark.slow),
+        pytest.param("qwen3_moe", "w4a16", "bf16", "auto", marks=pytest.mark.slow),
+    ],
 )
 def test_training_moves_the_weights_with_no_mismatch(
     tiny_model, tmp_path, device, family, scheme, kv_cache, calibration

@@ -38,12 +38,15 @@ def spans(rollout, sampled):
 def assert_exact(policy, rollouts):
     for rollout in rollouts:
         mask = torch.tensor(rollout.mask)
-        assert torch.equal(policy.logprobs(rollout.prompt_ids, rollout.token_ids)[mask], rollout.logprobs[mask])
+        scored = policy.logprobs(rollout.prompt_ids, rollout.token_ids, rollout.temperature)
+        assert torch.equal(scored[mask], rollout.logprobs[mask])
         assert not rollout.logprobs[~mask].any()
 
 
 def test_tools_answer_their_calls_and_faulty_calls_are_observations(policy, agent):
-    rollouts = policy.generate(["Go."], samples=48, max_new_tokens=8, tools=[worlds.double], max_turns=3)
+    # So hot that every kind of call is drawn several times, whatever the machine's rounding.
+    play = {"temperature": 100, "tools": [worlds.double], "max_turns": 3}
+    rollouts = policy.generate(["Go."], samples=48, max_new_tokens=24, **play)
     tokenizer = transformers.AutoTokenizer.from_pretrained(agent)
     assert_exact(policy, rollouts)
     errors = set()
@@ -89,7 +92,9 @@ def test_a_skyrl_environment_plays_and_its_observations_open_no_turn(policy, age
     assert (tmp_path / "closed").exists()
 
 
-def test_no_turn_computes_its_history_again_and_a_small_cache_changes_no_bit(policy, agent, monkeypatch):
+def test_no_turn_computes_its_history_again_and_a_small_cache_changes_no_bit(agent, monkeypatch):
+    # Replayed steps would not be counted.
+    load = partial(qarl.load, agent, calibration="none", cuda_graphs=False)
     computed = []
     forward = Transformer.forward
     monkeypatch.setattr(
@@ -99,12 +104,12 @@ def test_no_turn_computes_its_history_again_and_a_small_cache_changes_no_bit(pol
     )
     play = {"samples": 1, "max_new_tokens": 5, "environment": worlds.Parity, "max_turns": 4}
     prompts = [f"Game {number}" for number in range(6)]
-    rollouts = policy.generate(prompts, **play)
+    rollouts = load().generate(prompts, **play)
     once = sum(len(rollout.prompt_ids) + len(rollout.token_ids) - 1 for rollout in rollouts)
     assert sum(computed) == once
 
     computed.clear()
-    cramped = qarl.load(agent, calibration="none", kv_cache_gib=6e-5).generate(prompts, **play)
+    cramped = load(kv_cache_gib=3.5e-5).generate(prompts, **play)
     assert sum(computed) > once
     for ours, theirs in zip(rollouts, cramped, strict=True):
         assert (ours.token_ids, ours.messages, ours.reward) == (theirs.token_ids, theirs.messages, theirs.reward)

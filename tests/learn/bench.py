@@ -32,9 +32,8 @@ class Bench:
 
     def freshly_quantized(self):
         config, plan = self.folder.config, self.model.weights.plan
-        return Transformer(
-            Weights.quantize(config, plan, self.kernels, self.masters, calibration=self.state.calibration)
-        )
+        weights = Weights.quantize(config, plan, self.kernels, self.masters, calibration=self.state.calibration)
+        return Transformer(weights, kv_cache=self.model.kv_cache)
 
     def rollouts(self, lengths=LENGTHS):
         """Two for each prompt."""

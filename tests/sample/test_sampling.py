@@ -110,7 +110,8 @@ def test_ids_beyond_the_tokenizer_are_sampled_and_scored_like_any_other(policy):
     ("stop", "kept", "text"),
     [("\n\nQ:", "1 é\n\nQ:", "1 é"), (["Q", "é"], "1 é", "1 "), ("1", "1", ""), ("<|endoftext|>", None, None)],
 )
-def test_a_stop_string_ends_the_response_and_is_cut_from_its_text(policy, monkeypatch, stop, kept, text):
+def test_a_stop_string_ends_the_response_and_is_cut_from_its_text(tiny_model, monkeypatch, stop, kept, text):
+    policy = qarl.load(tiny_model(), cuda_graphs=False)  # A replayed step would not ask the script.
     tokenizer, whole = make_tokenizer(), "1 é\n\nQ: 2"
     script = iter(tokenizer.encode(f"{whole}<|endoftext|> and more"))
 

@@ -159,7 +159,7 @@ def test_a_change_is_refused_by_name_and_loses_nothing(tiny_model, finished, cha
 
 def test_no_incidental_setting_changes_the_result(tiny_model, tmp_path, finished):
     changes = {"save_every": 1, "keep_checkpoints": 1, "trackers": [], "memory_check": False}
-    changes |= {"vllm_timeout": 5}
+    changes |= {"vllm_timeout": 5, "gradient_sync": "update"}
     changes |= {"eval_data": HELD_OUT, "eval_every": 1, "eval_samples": 2, "eval_temperature": 0.5}
     changes |= {"kv_cache_gib": 2e-5, "rollout_batch": 3, "prefill_tokens": 5, "recompute_activations": True}
     changes |= {"reward_timeout": 100, "reward_workers": 3, "cuda_graphs": False}
