@@ -22,6 +22,7 @@ ARMS = {
     "w8a8-auto": ("w8a8", "auto", "auto"),
     "w8a8-fixed": ("w8a8", "fixed", "auto"),
     "w8a8-backward": ("w8a8", "the recipe's", "auto"),
+    "w8a8-fixed-float": ("w8a8", "fixed", "float"),
 }
 """Each arm's scheme, band and backward."""
 
