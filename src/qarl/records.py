@@ -117,6 +117,13 @@ class Segment:
     prompt_length: int
     pages: list[int]
     """The prompt's cache pages, then the response's. A response starts a new page, so a prompt's can be shared."""
+    state_from: int = -1
+    """The slot of the recurrent layers' state before the first token, or -1 for zeros. Many segments may read one.
+
+    Within a forward, segments of prompts run before those of responses, which can thus start from what they write.
+    """
+    state_to: int = 0
+    """The slot that gets the state after the last token. It may be `state_from`. Only padding rows share one."""
 
 
 def pages_for(tokens: int) -> int:
