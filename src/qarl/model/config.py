@@ -9,6 +9,7 @@ from typing import Any
 from qarl.errors import QarlError
 from qarl.model.layouts import Layouts
 from qarl.model.specs import GemmSpec, LayerSpec, MoeSpec, Shape, require_positive
+from qarl.quant.formats import Format
 
 EMBEDDING = "model.embed_tokens"
 FINAL_NORM = "model.norm"
@@ -72,6 +73,20 @@ class ModelConfig:
     @property
     def has_experts(self) -> bool:
         return any(isinstance(layer.mlp, MoeSpec) for layer in self.layers)
+
+    @property
+    def is_recurrent(self) -> bool:
+        """Whether any layer carries a state from token to token, in place of keys and values."""
+        return any(layer.mixer.is_recurrent for layer in self.layers)
+
+    @property
+    def bytes_per_state(self) -> int:
+        """The size of one sequence's state in all recurrent layers."""
+        return sum(layer.mixer.bytes_per_state for layer in self.layers)
+
+    def bytes_per_page(self, cache_format: Format) -> int:
+        """The size of one page of keys and values in all attention layers."""
+        return sum(layer.mixer.bytes_per_page(cache_format) for layer in self.layers)
 
     @cached_property
     def gemms(self) -> list[GemmSpec]:

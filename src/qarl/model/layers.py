@@ -133,6 +133,9 @@ class Layer:
         self.norm_before_mlp = weights.norms[f"{name}.{spec.norm_before_mlp}"]
         self.mlp: Mlp | Moe = _CLASS_OF_SPEC[type(spec.mlp)](spec.mlp, name, weights, ops)
 
+    def new_cache(self, num_pages: int, num_states: int) -> Tensor:
+        return self.mixer.new_cache(num_states if self.mixer.spec.is_recurrent else num_pages)
+
     def forward(self, x: Tensor, batch: TokenBatch, cache: Tensor) -> Tensor:
         normed = self.ops.rms_norm(x, self.norm_before_mixer)
         x = self.mixer.forward(normed, x, batch, cache)

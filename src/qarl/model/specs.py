@@ -4,9 +4,12 @@ Weights are named as in Llama's checkpoints. A family that stores them under oth
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from qarl.kernels.cache import bytes_per_head
 from qarl.kernels.heads import AttentionHeads
+from qarl.quant.formats import Format
+from qarl.records import PAGE_SIZE
 
 Shape = tuple[int, ...]
 
@@ -60,12 +63,19 @@ class AttentionSpec:
     qk_norm: bool = False
     """Whether each head's query and key are normalized before they are rotated."""
 
+    is_recurrent = False
+    bytes_per_state = 0
+
     def __post_init__(self) -> None:
         heads = self.heads
         if heads.num_kv_heads <= 0 or heads.num_heads % heads.num_kv_heads:
             raise ValueError("num_key_value_heads must divide num_attention_heads.")
         if heads.head_dim <= 0 or heads.head_dim % 2:
             raise ValueError("head_dim must be even and positive.")
+
+    def bytes_per_page(self, cache_format: Format) -> int:
+        heads = replace(self.heads, cache_format=cache_format)
+        return PAGE_SIZE * 2 * heads.num_kv_heads * bytes_per_head(heads)
 
     def gemms(self, layer: str, hidden_size: int) -> list[GemmSpec]:
         q_size, k_size, v_size = self.heads.qkv_sizes

@@ -59,14 +59,14 @@ class Transformer:
     def logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         return self.ops.logprobs(hidden, self.head, tokens, self.divisor(temperature))
 
-    def new_caches(self, num_pages: int) -> list[Tensor]:
-        """Each layer's own cache, for sampling."""
-        return [layer.mixer.new_cache(num_pages) for layer in self.layers]
+    def new_caches(self, num_pages: int, num_states: int = 0) -> list[Tensor]:
+        """Each layer's own cache, for sampling: pages of keys and values, or slots for recurrent states."""
+        return [layer.new_cache(num_pages, num_states) for layer in self.layers]
 
-    def scratch_caches(self, num_pages: int) -> list[Tensor]:
+    def scratch_caches(self, num_pages: int, num_states: int = 0) -> list[Tensor]:
         """Caches for one forward over whole sequences. No layer's is read afterwards, so equal mixers share one."""
         shared = {}
         for layer in self.layers:
             if layer.mixer.spec not in shared:
-                shared[layer.mixer.spec] = layer.mixer.new_cache(num_pages)
+                shared[layer.mixer.spec] = layer.new_cache(num_pages, num_states)
         return [shared[layer.mixer.spec] for layer in self.layers]
