@@ -16,7 +16,8 @@ from qarl.kernels.heads import AttentionHeads
 from qarl.model.config import ModelConfig
 from qarl.model.masters import Adapters, Masters
 from qarl.model.plan import make_plan
-from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
+from qarl.model.rope import RopeSpec
+from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant.settings import CacheName, QuantSettings

@@ -103,7 +103,6 @@ def raw(tiny_model):
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"rope_theta": 9.0, "partial_rotary_factor": 0.5}}, "partial_rotary_factor"),
         ("llama", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
-        ("qwen2", {"rope_scaling": {"type": "yarn", "factor": 4.0}}, "yarn"),
         ("qwen2", {"rope_parameters": {"rope_type": "default", "mrope_section": [2, 3, 3]}}, "mrope_section"),
         ("llama", {"rope_interleaved": True}, "rope_interleaved"),
         ("llama", {"sliding_window": 64}, "sliding_window"),

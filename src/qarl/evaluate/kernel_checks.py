@@ -15,7 +15,8 @@ from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig
 from qarl.model.packing import response_logprobs
 from qarl.model.plan import Plan, make_plan
-from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec, RopeSpec
+from qarl.model.rope import RopeSpec
+from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant import formats as quant
@@ -27,7 +28,7 @@ from qarl.sample.settings import EngineSettings
 
 _ATTENTION = AttentionSpec(
     AttentionHeads(num_heads=2, num_kv_heads=1, head_dim=64, scale=0.125),
-    RopeSpec(head_dim=64, max_positions=128, rope_theta=1e4),
+    RopeSpec(rotary_dim=64, max_positions=128, rope_theta=1e4),
     output_bias=True,
     qk_norm=True,
 )

@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-from qarl.errors import QarlError
 from qarl.kernels.heads import AttentionHeads
 from qarl.model.config import ModelConfig
-from qarl.model.specs import AttentionSpec, LayerSpec, RopeSpec, require_positive
-
-MOST_POSITIONS = 1 << 20
+from qarl.model.hf_rope import head_dim, max_positions, read_rope, unimplemented
+from qarl.model.rope import RopeSpec
+from qarl.model.specs import AttentionSpec, LayerSpec, require_positive
 
 SHARED_KEYS = {
     "vocab_size",
@@ -27,12 +26,6 @@ SHARED_KEYS = {
 }
 """The keys of config.json that every family understands."""
 
-_ROPE_SCALING_KEYS = {
-    "default": [],
-    "linear": ["factor"],
-    "llama3": ["factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings"],
-}
-
 
 def read_model(hf: Any, layers: Sequence[LayerSpec], **fields: Any) -> ModelConfig:
     """A model of these layers. `fields` are those of `ModelConfig` in which the family differs from the defaults."""
@@ -40,7 +33,7 @@ def read_model(hf: Any, layers: Sequence[LayerSpec], **fields: Any) -> ModelConf
         model_type=hf.model_type,
         vocab_size=hf.vocab_size,
         hidden_size=hf.hidden_size,
-        max_positions=_max_positions(hf),
+        max_positions=max_positions(hf),
         rms_norm_eps=hf.rms_norm_eps,
         tie_word_embeddings=bool(hf.tie_word_embeddings),
         layers=tuple(layers),
@@ -50,38 +43,30 @@ def read_model(hf: Any, layers: Sequence[LayerSpec], **fields: Any) -> ModelConf
 
 
 def read_attention(
-    hf: Any, qkv_bias: bool = False, output_bias: bool = False, qk_norm: bool = False, scale: float | None = None
+    hf: Any, scale: float | None = None, window: int | None = None, rope: RopeSpec | None = None, **fields: Any
 ) -> AttentionSpec:
-    head_dim = getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-    if scale is None:
-        scale = head_dim**-0.5
-    heads = AttentionHeads(hf.num_attention_heads, hf.num_key_value_heads, head_dim, scale)
-    return AttentionSpec(heads, _read_rope(hf, head_dim), bool(qkv_bias), bool(output_bias), qk_norm)
+    """`fields` are those of `AttentionSpec` in which the family differs from the defaults."""
+    size = head_dim(hf)
+    rope = rope or read_rope(hf)
+    if window is not None:
+        require_positive(sliding_window=window)
+    heads = AttentionHeads(
+        hf.num_attention_heads,
+        hf.num_key_value_heads,
+        size,
+        scale=size**-0.5 if scale is None else scale,
+        window=window if window and window < rope.max_positions else None,
+        rotary_dim=None if rope.rotary_dim == size else rope.rotary_dim,
+    )
+    return AttentionSpec(heads, rope, **fields)
 
 
-def unimplemented(key: str, value: Any) -> QarlError:
-    return QarlError(f"config.json sets {key} to {value!r:.80}, which qarl does not implement. Use a model without it.")
-
-
-def _read_rope(hf: Any, head_dim: int) -> RopeSpec:
-    parameters = dict(hf.rope_parameters)
-    older_type = parameters.pop("type", "default")
-    rope_type = parameters.pop("rope_type", older_type)
-    if rope_type not in _ROPE_SCALING_KEYS:
-        raise unimplemented("the RoPE scaling (rope_scaling or rope_parameters)", rope_type)
-    if parameters.get("partial_rotary_factor") in (None, 1):
-        parameters.pop("partial_rotary_factor", None)
-
-    keys = ["rope_theta", *_ROPE_SCALING_KEYS[rope_type]]
-    for key, value in parameters.items():
-        if key not in keys:
-            raise unimplemented(f"RoPE's {key}", value)
-    values = {key: float(parameters[key]) for key in keys}
-    require_positive(**values)
-    if values.get("low_freq_factor", 0) > values.get("high_freq_factor", 0):
-        raise ValueError("low_freq_factor must not exceed high_freq_factor.")
-    return RopeSpec(head_dim, _max_positions(hf), **values)
-
-
-def _max_positions(hf: Any) -> int:
-    return min(hf.max_position_embeddings, MOST_POSITIONS)
+def read_windows(hf: Any) -> list[int | None]:
+    """Each layer's window, in a family whose `layer_types` say which layers have one."""
+    windows = {"full_attention": None, "sliding_attention": hf.sliding_window}
+    for layer_type in hf.layer_types:
+        if layer_type not in windows:
+            raise unimplemented("layer_types", layer_type)
+    if "sliding_attention" in hf.layer_types and hf.sliding_window is None:
+        raise ValueError("layer_types has sliding_attention, but sliding_window is not set or not switched on.")
+    return [windows[layer_type] for layer_type in hf.layer_types]

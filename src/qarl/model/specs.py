@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 
 from qarl.kernels.cache import bytes_per_head
 from qarl.kernels.heads import AttentionHeads
+from qarl.model.rope import RopeSpec
 from qarl.quant.formats import Format
 from qarl.records import PAGE_SIZE
 
@@ -38,20 +39,6 @@ class GemmSpec:
             outputs[name] = slice(start, start + shape[-2])
             start += shape[-2]
         return outputs
-
-
-@dataclass(frozen=True)
-class RopeSpec:
-    """Rotary position embeddings. The scaling's fields have the names of config.json's `rope_parameters`."""
-
-    head_dim: int
-    max_positions: int
-    rope_theta: float
-    factor: float = 1.0
-    # Llama 3 sets these three, to leave the high frequencies unscaled.
-    low_freq_factor: float | None = None
-    high_freq_factor: float | None = None
-    original_max_position_embeddings: float | None = None
 
 
 @dataclass(frozen=True)
