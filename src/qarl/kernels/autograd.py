@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
+from qarl.kernels.delta import DeltaHeads, DeltaWeights, States
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.nodes import apply, compute_again
 from qarl.kernels.protocol import Kernels, PackedWeight, WeightBuffer, WeightBuffers
@@ -143,6 +144,24 @@ class Ops:
 
         return apply(forward, backward, qkv, keep=lambda attended, qkv: (qkv, attended))
 
+    def gated_delta(
+        self, qkvz: Tensor, gates: Tensor, weights: DeltaWeights, batch: TokenBatch, states: States, heads: DeltaHeads
+    ) -> Tensor:
+        """See `DeltaKernels.forward`."""
+
+        def forward(qkvz: Tensor, gates: Tensor) -> Tensor:
+            return self.kernels.delta.forward(qkvz, gates, weights, batch, states, heads)
+
+        def backward(grad: Tensor, qkvz: Tensor, gates: Tensor) -> tuple[Tensor, Tensor]:
+            grads = self.kernels.delta.backward(grad, qkvz, gates, weights, batch, states, heads)
+            self._add_gradient(f"{weights.name}.conv1d.weight", grads.taps.T)
+            self._add_gradient(f"{weights.name}.A_log", grads.a_log)
+            self._add_gradient(f"{weights.name}.dt_bias", grads.dt_bias)
+            self._add_gradient(f"{weights.name}.norm.weight", grads.norm_weight)
+            return grads.qkvz, grads.gates
+
+        return apply(forward, backward, qkvz, gates)
+
     def swiglu(self, gate_up: Tensor) -> Tensor:
         def backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor]:
             return (self.kernels.gradients.swiglu(grad, gate_up),)
@@ -238,4 +257,4 @@ class Ops:
     def _add_gradient(self, name: str, grad: Tensor) -> None:
         buffer = self._buffer(name)
         if isinstance(buffer, Tensor):
-            buffer.add_(grad)
+            buffer.add_(grad.view_as(buffer))

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
+from qarl.kernels.delta import DeltaKernels
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.settings import BackwardName
@@ -97,6 +98,10 @@ class Kernels(Protocol):
     @property
     def gradients(self) -> Gradients:
         """The backward of every kernel but `gemm`."""
+
+    @property
+    def delta(self) -> DeltaKernels:
+        """The gated DeltaNet, forward and backward."""
 
     def free_memory(self) -> int | None:
         """The bytes left in the device's own memory. None if it uses the host's."""

@@ -9,8 +9,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from qarl.kernels.arithmetic import exp, log, sqrt, tree_sum
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cache import INT8_CACHE, codes_and_scales, new_plain_cache
+from qarl.kernels.delta_reference import ReferenceDelta
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.lm_head import DenseHeadBackward
@@ -21,7 +23,6 @@ from qarl.quant import formats as quant
 from qarl.quant.formats import INT8, QuantizedWeight, Scheme
 from qarl.records import PAGE_SIZE
 
-_LN2 = 0.6931471805599453
 # Products held at once by a float GEMM.
 _BLOCK = 1 << 22
 
@@ -32,6 +33,7 @@ class ReferenceKernels:
     device = torch.device("cpu")
     backward: BackwardName = "float"
     gradients = Gradients(torch.float32)
+    delta = ReferenceDelta()
 
     def free_memory(self) -> int | None:
         return None
@@ -104,26 +106,25 @@ class ReferenceKernels:
         for query, position, table in zip(q.float(), positions.tolist(), batch.tables[segments], strict=True):
             prefix = _read_cache(cache, _prefix_slots(position, table), heads)
             keys, values = prefix.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=1).chunk(2, dim=1)
-            scores = _sum(keys * query, -1)
-            weights = _exp((scores - scores.amax(0)) * heads.scale)[..., None]
-            results.append(_sum(weights * values, 0) / _sum(weights, 0))
+            scores = tree_sum(keys * query, -1)
+            weights = exp((scores - scores.amax(0)) * heads.scale)[..., None]
+            results.append(tree_sum(weights * values, 0) / tree_sum(weights, 0))
         return torch.stack(results).flatten(1).bfloat16()
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        # The square root of an fp32 value, taken in fp64, rounds back to the same fp32 whatever its last bit.
-        mean_square = _sum(x * x, -1) / x.shape[-1]
-        rms = (mean_square + eps).double().sqrt().float()
+        mean_square = tree_sum(x * x, -1) / x.shape[-1]
+        rms = sqrt(mean_square + eps)
         return (x / rms[:, None] * weight).bfloat16()
 
     def swiglu(self, gate_up: Tensor) -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
-        return (gate / (1 + _exp(-gate)) * up).bfloat16()
+        return (gate / (1 + exp(-gate)) * up).bfloat16()
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         experts = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
-        shares = _exp(logits - logits.amax(1, keepdim=True))
+        shares = exp(logits - logits.amax(1, keepdim=True))
         chosen = shares.gather(1, experts)
-        return experts, chosen / _sum(chosen if renormalize else shares, 1)[:, None]
+        return experts, chosen / tree_sum(chosen if renormalize else shares, 1)[:, None]
 
     def combine(self, outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor, multiplier: float) -> Tensor:
         total = torch.zeros_like(residual)
@@ -133,14 +134,14 @@ class ReferenceKernels:
 
     def score(self, logits: Tensor, temperature: float, tokens: Tensor) -> Scores:
         shifted = (logits - logits.amax(1, keepdim=True)) / temperature
-        weights = _exp(shifted)
-        total = _sum(weights, 1)
-        entropy = _log(total) - _sum(weights * shifted.clamp(min=-87), 1) / total
-        return Scores(tokens, shifted.gather(1, tokens[:, None])[:, 0] - _log(total), entropy)
+        weights = exp(shifted)
+        total = tree_sum(weights, 1)
+        entropy = log(total) - tree_sum(weights * shifted.clamp(min=-87), 1) / total
+        return Scores(tokens, shifted.gather(1, tokens[:, None])[:, 0] - log(total), entropy)
 
     def sample(self, logits: Tensor, temperature: float, uniforms: Tensor) -> Scores:
         # Whole numbers add exactly, in any order.
-        weights = _exp((logits - logits.amax(1, keepdim=True)) / temperature)
+        weights = exp((logits - logits.amax(1, keepdim=True)) / temperature)
         running = (weights.nan_to_num(1.0) * 2.0**40).long().cumsum(1)
         targets = (uniforms * running[:, -1]).long().minimum(running[:, -1] - 1)
         return self.score(logits, temperature, (running <= targets[:, None]).sum(1))
@@ -174,16 +175,6 @@ def _read_cache(cache: Tensor, slots: Tensor, heads: AttentionHeads) -> Tensor:
     return codes[slots].float() * scales[slots].float()
 
 
-def _sum(x: Tensor, dim: int) -> Tensor:
-    """Add the two halves until one value is left: a tree that depends only on the length."""
-    x = x.movedim(dim, 0)
-    while len(x) > 1:
-        half = len(x) // 2
-        pairs = x[:half] + x[half : 2 * half]
-        x = torch.cat([pairs, x[-1:]]) if len(x) % 2 else pairs
-    return x[0]
-
-
 def _multiply(x: Tensor, codes: Tensor, scales: Tensor, integer: bool) -> Tensor:
     """Sum each group along K, scale it, and add the groups in order."""
     total = torch.zeros(len(x), len(codes))
@@ -193,7 +184,7 @@ def _multiply(x: Tensor, codes: Tensor, scales: Tensor, integer: bool) -> Tensor
             sums = (a.double() @ w.double().T).float()
         else:
             blocks = a.split(max(1, _BLOCK // w.numel()))
-            sums = torch.cat([_sum(block[:, None] * w, -1) for block in blocks])
+            sums = torch.cat([tree_sum(block[:, None] * w, -1) for block in blocks])
         total = total + sums * scale
     return total
 
@@ -202,25 +193,3 @@ def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     a, b = x.float().chunk(2, dim=-1)
     cos, sin = angles[:, None].chunk(2, dim=-1)
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).bfloat16()
-
-
-def _exp(x: Tensor) -> Tensor:
-    """e^x = 2^n e^r, with a Taylor polynomial for r. Exactly 0 below -87."""
-    bounded = x.clamp(-87, 87).double()
-    n = (bounded / _LN2).round()
-    r = bounded - n * _LN2
-    series = torch.ones_like(r)
-    for power in range(8, 0, -1):
-        series = 1 + series * r / power
-    two_to_the_n = ((n.int() + 127) << 23).view(torch.float32)
-    return torch.where(x < -87, 0.0, series.float() * two_to_the_n)
-
-
-def _log(x: Tensor) -> Tensor:
-    """ln(2^n m) = n ln 2 + 2 atanh((m - 1) / (m + 1))."""
-    mantissa, n = torch.frexp(x.double())
-    z = (mantissa - 1) / (mantissa + 1)
-    series = torch.zeros_like(z)
-    for power in range(25, 0, -2):
-        series = 1 / power + series * z * z
-    return (n.double() * _LN2 + 2 * z * series).float()
