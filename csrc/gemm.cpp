@@ -63,7 +63,10 @@ __attribute__((noinline)) void multiply_tile(const Gemm& g, const Tile& t) {
   typename Dot::Total totals[Rows][kTileVectors];
   // `= {}` would compile to a string instruction, which is slow to start.
   QARL_UNROLL
-  for (int i = 0; i < Rows * kTileVectors; i++) totals[i / kTileVectors][i % kTileVectors] = typename Dot::Total{};
+  for (int r = 0; r < Rows; r++) {
+    QARL_UNROLL
+    for (int v = 0; v < kTileVectors; v++) totals[r][v] = typename Dot::Total{};
+  }
   for (int64_t group = 0; group < g.groups; group++) {
     for_chunks<Dot>(t.group_words, [&](int64_t words) QARL_LAMBDA {
       typename Dot::Sum sums[Rows][kTileVectors];

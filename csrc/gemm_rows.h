@@ -63,30 +63,43 @@ void write_starts(const Gemm& g, uint32_t* row) {
   }
 }
 
+// Each of these writes a row's operands, and returns its scale.
 template <class Dot>
-void prepare_row(const Gemm& g, int64_t r) {
+float write_integers(const Gemm& g, int64_t r, uint32_t* row) {
+  const bf16* x = g.x + r * g.k;
+  float scale = scale_for(absolute_max(x, g.k), largest_code(kInt8));
+  encode_int8(x, g.k, scale, (uint8_t*)row);
+  if constexpr (std::is_same_v<Dot, NibbleDot>) deal_eights<2>((uint8_t*)row, g.k);
+  else if constexpr (kNarrowSums) g.outliers[r] = move_outliers<Dot::kChunk>(row, g.words, g.outlier_room + 2 * r * g.words);
+  write_starts<Dot>(g, row);
+  return scale;
+}
+
+inline float write_floats(const Gemm& g, int64_t r, uint32_t* row) {
+  using Operand = std::conditional_t<kDepth == 1, float, bf16>;
   thread_local Scratch value_scratch, code_scratch;
-  uint32_t* row = g.rows + r * g.stride;
   float* values = value_scratch.get<float>(g.k + kLanes);
   for_vectors(g.k, [&](int64_t i, int n) QARL_LAMBDA { store(values + i, load(g.x + r * g.k + i, n)); });
-  std::fill(row + g.starts_at - Dot::kSteps, row + g.starts_at, 0);
-
   bf16 scale = to_bf16(1.f);
-  uint8_t* codes = Dot::kInteger ? (uint8_t*)row : code_scratch.get<uint8_t>(g.k);
-  float divisor = largest_code(g.activations);
-  if (g.activations != kBf16) quantize_row(values, g.k, g.activations, g.k, &divisor, 1, codes, &scale);
-  row[g.scale_at] = uint32_t(scale) << 16;
-
-  if constexpr (Dot::kInteger) {
-    if constexpr (std::is_same_v<Dot, NibbleDot>) deal_eights<2>(codes, g.k);
-    else if constexpr (kNarrowSums) g.outliers[r] = move_outliers<Dot::kChunk>(row, g.words, g.outlier_room + 2 * r * g.words);
-    write_starts<Dot>(g, row);
-  } else {
-    using Operand = std::conditional_t<kDepth == 1, float, bf16>;
-    if (g.activations != kBf16) decode_row(codes, g.k, g.activations, values);
-    for_vectors(g.k, [&](int64_t i, int n) QARL_LAMBDA { store((Operand*)row + i, load(values + i), n); });
-    if (g.format == kInt4 && kDepth == 2) deal_eights<4>((Operand*)row, g.k);
+  if (g.activations != kBf16) {
+    uint8_t* codes = code_scratch.get<uint8_t>(g.k);
+    float divisor = largest_code(g.activations);
+    quantize_row(values, g.k, g.activations, g.k, &divisor, 1, codes, &scale);
+    decode_row(codes, g.k, g.activations, values);
   }
+  for_vectors(g.k, [&](int64_t i, int n) QARL_LAMBDA { store((Operand*)row + i, load(values + i), n); });
+  if (g.format == kInt4 && kDepth == 2) deal_eights<4>((Operand*)row, g.k);
+  return to_float(scale);
+}
+
+template <class Dot>
+void prepare_row(const Gemm& g, int64_t r) {
+  uint32_t* row = g.rows + r * g.stride;
+  std::fill(row + g.starts_at - Dot::kSteps, row + g.starts_at, 0);
+  float scale;
+  if constexpr (Dot::kInteger) scale = write_integers<Dot>(g, r, row);
+  else scale = write_floats(g, r, row);
+  std::memcpy(row + g.scale_at, &scale, sizeof scale);
 }
 
 }  // namespace qarl

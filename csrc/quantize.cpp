@@ -5,18 +5,6 @@
 namespace qarl {
 namespace {
 
-// Compared as integers, a NaN is the largest of all, so it reaches the scale.
-float absolute_max(const float* x, int64_t size) {
-  I32 top{};
-  for_vectors(size, [&](int64_t i, int n) QARL_LAMBDA { top = max(top, (I32)abs(load(x + i, n))); });
-  return ((F32)splat(uint32_t(lane_max(top))))[0];
-}
-
-float scale_for(float top, float divisor) {
-  float scale = to_float(to_bf16(top / divisor));
-  return std::fabs(scale) < 0x1p-100f ? 1.f : scale;
-}
-
 QARL_INLINE F32 round_int4(F32 x) { return round_even(clamp(x, -8.f, 7.f)); }
 
 // Errors are counted in whole 1024ths of the largest value, so that their sum is exact in any order.
@@ -63,7 +51,7 @@ void quantize_row(const float* row, int64_t width, int format, int64_t group, co
     float scale = candidates > 1 ? search_scale(x, group, top, divisors, candidates) : scale_for(top, divisors[0]);
     *scales++ = to_bf16(scale);
     if (format == kInt8)
-      encode(x, group, scale, bytes + at, [](F32 v) QARL_LAMBDA { return to_int(round_even(clamp(v, -127.f, 127.f))); });
+      encode_int8(x, group, scale, bytes + at);
     else if (format == kInt4)
       encode(x, group, scale, bytes + at, [](F32 v) QARL_LAMBDA { return to_int(round_int4(v)) + 8; });
     else

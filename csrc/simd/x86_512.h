@@ -17,7 +17,8 @@ QARL_INLINE F32 fma(F32 a, F32 b, F32 c) { return (F32)_mm512_fmadd_ps((__m512)a
 QARL_INLINE U32 widen(U16 x) { return (U32)_mm512_cvtepu16_epi32((__m256i)x); }
 QARL_INLINE I32 widen(I8 x) { return (I32)_mm512_cvtepi8_epi32((__m128i)x); }
 QARL_INLINE U16 narrow(U32 x) { return __builtin_convertvector(x, U16); }
-QARL_INLINE I8 narrow(I32 x) { return __builtin_convertvector(x, I8); }
+// GCC would convert these lanes one by one.
+QARL_INLINE I8 narrow(I32 x) { return (I8)_mm512_cvtsepi32_epi8((__m512i)x); }
 
 // vpdpbusd multiplies unsigned bytes by signed ones.
 constexpr int kByteOffset = 128;

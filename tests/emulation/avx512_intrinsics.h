@@ -8,9 +8,11 @@
 #include <simde/x86/avx512/dpbusd.h>
 #include <simde/x86/avx512/permutexvar.h>
 
-// SIMDe 0.7 lacks these two widenings.
+// SIMDe 0.7 lacks these conversions.
+#undef _mm512_cvtsepi32_epi8
 #undef _mm512_cvtepu16_epi32
 #undef _mm512_cvtepi8_epi32
+#define _mm512_cvtsepi32_epi8(x) __builtin_convertvector((I32)(x), I8)
 #define _mm512_cvtepu16_epi32(x) __builtin_convertvector((U16)(x), U32)
 #define _mm512_cvtepi8_epi32(x) __builtin_convertvector((I8)(x), I32)
 

@@ -48,6 +48,19 @@ def test_codes_and_scales_are_those_of_the_one_formula(kernels, scheme, n, k, gr
         assert same_bits(kernels.dequantize(ours, dtype), quant.dequantize(expected, dtype))
 
 
+@pytest.mark.parametrize("size", [2.0**-90, 1, 2.0**110])
+def test_every_bf16_value_gets_the_int8_code_of_a_true_division_by_every_scale(kernels, size):
+    tops = torch.arange(128, 256.0)[:, None]
+    values = torch.cat([tops.T / 2**shift for shift in range(11)], 1)
+    rows = torch.minimum(values, tops) * torch.tensor([1, -1]).repeat(values.numel() // 2)
+    rows = (torch.cat([rows, -rows]) * size).bfloat16()
+    expected = quant.quantize(rows, SCHEMES["w8a8"])
+    quotients = rows.double() / expected.scales.double()
+    assert (quotients % 1 == 0.5).any()
+    assert torch.equal(expected.codes.double(), quotients.round())
+    assert same_bits(kernels.quantize(rows.to(kernels.device), SCHEMES["w8a8"]).codes, expected.codes)
+
+
 @cases
 def test_flips_are_counted_code_by_code(kernels, scheme, n, k, group):
     scheme, before = scheme_of(scheme, group), torch.randn(n, k)
