@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -67,6 +67,13 @@ class EpisodeLog:
     snapshot: Snapshot | None = field(default=None, repr=False)
 
 
+class TopLogprobs(NamedTuple):
+    """The likeliest tokens, likeliest first along the last dimension, with their fp32 log-probs after temperature."""
+
+    token_ids: Tensor
+    logprobs: Tensor
+
+
 @dataclass(frozen=True)
 class Rollout(Sequence):
     """A sequence that a policy sampled."""
@@ -95,6 +102,8 @@ class Rollout(Sequence):
     """The environment's reward, if it gave one."""
     episode: EpisodeLog | None = None
     """None for a single turn without tools or an environment."""
+    top: TopLogprobs | None = None
+    """[tokens, k], if the sampler was asked for them."""
 
     def __post_init__(self) -> None:
         super().__post_init__()

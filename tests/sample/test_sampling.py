@@ -68,6 +68,24 @@ def test_a_rollouts_entropy_is_the_mean_over_its_tokens(tiny_model):
     )
 
 
+@pytest.mark.parametrize(("asked", "cuda_graphs"), [(4, True), (4, False), (1000, True)])
+def test_top_logprobs_are_transformers_and_change_no_sample(tiny_model, asked, cuda_graphs):
+    """Granite divides its logits, and top-k sampling must not narrow what is reported."""
+    policy = qarl.load(tiny_model("granite"), "bf16", cuda_graphs=cuda_graphs)
+    sampling = {"samples": 2, "max_new_tokens": 12, "temperature": 0.7, "top_k": 2, "ignore_eos": True}
+    [(_, plain)] = policy.stream(PROMPTS[:1], Sampling(**sampling))
+    [(_, ranked)] = policy.stream(PROMPTS[:1], Sampling(**sampling, top_logprobs=asked))
+    assert tokens(ranked) == tokens(plain) and plain[0].top is None
+    for rollout in ranked:
+        logits = make_model("granite")(torch.tensor([PROMPTS[0] + rollout.token_ids])).logits[0, 4:-1]
+        expected = (logits / 0.7).log_softmax(1)
+        close = partial(torch.testing.assert_close, rollout.top.logprobs, rtol=0, atol=0.08)
+        close(expected.topk(min(asked, 269)).values)
+        close(expected.gather(1, rollout.top.token_ids))
+        is_sampled = rollout.top.token_ids == torch.tensor(rollout.token_ids)[:, None]
+        torch.testing.assert_close(rollout.top.logprobs[is_sampled], rollout.logprobs, rtol=0, atol=1e-6)
+
+
 def test_each_seed_step_prompt_and_sample_has_its_own_stream():
     keys = [
         (seed, step, prompt, sample) for seed in (0, 1) for step in (0, 1) for prompt in (0, 1) for sample in (0, 1)

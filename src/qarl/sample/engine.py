@@ -3,7 +3,7 @@
 It runs the learner's own model and kernels. A request gives the same bits whatever else is in flight.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import KW_ONLY, dataclass, field
 
 import numpy as np
@@ -12,7 +12,7 @@ import torch
 from qarl.errors import QarlError
 from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
-from qarl.records import Rollout, pages_for
+from qarl.records import PAGE_SIZE, Rollout, TopLogprobs, pages_for
 from qarl.sample.detokenizer import Detokenizer
 from qarl.sample.runner import Draw, ModelRunner, Token
 from qarl.sample.sampling import Sampling
@@ -37,6 +37,8 @@ class Request:
 
     Random numbers are counted from the end of the first request's prompt, so turns with one key never share any.
     """
+    on_token: Callable[[Token], None] | None = None
+    """Called with each of its tokens as it is sampled."""
 
 
 @dataclass
@@ -49,6 +51,7 @@ class _Progress:
     token_ids: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     total_entropy: float = 0.0
+    tops: list[TopLogprobs] = field(default_factory=list)
 
     @property
     def tokens_left(self) -> int:
@@ -82,6 +85,12 @@ class Engine:
     @property
     def has_unfinished(self) -> bool:
         return bool(self._in_flight)
+
+    @property
+    def max_length(self) -> int:
+        """The most tokens that a prompt and its response may have together: the model's limit, or the cache's."""
+        # A response starts a new page, which can cost one.
+        return min(self.model.config.max_positions, max(0, self._runner.num_pages - 1) * PAGE_SIZE)
 
     def submit(self, request: Request) -> None:
         """Add a request, before or between steps. One that is refused changes nothing."""
@@ -175,6 +184,10 @@ class Engine:
         progress.token_ids.append(token.id)
         progress.logprobs.append(token.logprob)
         progress.total_entropy += token.entropy
+        if token.top:
+            progress.tops.append(token.top)
+        if progress.request.on_token:
+            progress.request.on_token(token)
 
         token_ids, sampling = progress.token_ids, progress.request.sampling
         has_ended = self._detokenizer.has_ended(token_ids, sampling)
@@ -192,6 +205,7 @@ class Engine:
             max_new_tokens=sampling.max_new_tokens,
             raw_text=self._detokenizer.raw_text(token_ids, sampling),
             prompt_text=progress.prompt_text,
+            top=TopLogprobs(*map(torch.stack, zip(*progress.tops, strict=True))) if progress.tops else None,
         )
 
     def _finish(self, response: Response) -> Request:

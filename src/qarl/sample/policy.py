@@ -42,13 +42,7 @@ class Policy:
     @staticmethod
     def of(folder: ModelFolder, settings: PolicySettings) -> "Policy":
         """The policy of the folder's own weights."""
-        _ = folder.tokenizer  # A damaged one is reported before the weights are read.
-        plan = make_plan(folder.config, settings.quant)
-        kernels = select_kernels(settings.hardware.device, plan.values())
-        require_room_to_sample(folder.config, plan, kernels)
-        calibration = find_calibration(folder, settings.quant, kernels)
-        weights = Weights.quantize(folder.config, plan, kernels, folder, calibration=calibration)
-        model = Transformer(weights, kv_cache=settings.kv_cache)
+        model = load_model(folder, settings)
         return Policy(folder, settings, lambda: model)
 
     def generate(
@@ -160,6 +154,17 @@ def load(model: str | os.PathLike[str], scheme: str | None = None, **settings: A
     values = inherited(model, PolicySettings.fields(), given)
     parsed = PolicySettings.parse(values)
     return Policy.of(ModelFolder(os.fspath(model)), parsed)
+
+
+def load_model(folder: ModelFolder, settings: PolicySettings) -> Transformer:
+    """The folder's own weights, quantized and ready to sample from."""
+    _ = folder.tokenizer  # A damaged one is reported before the weights are read.
+    plan = make_plan(folder.config, settings.quant)
+    kernels = select_kernels(settings.hardware.device, plan.values())
+    require_room_to_sample(folder.config, plan, kernels)
+    calibration = find_calibration(folder, settings.quant, kernels)
+    weights = Weights.quantize(folder.config, plan, kernels, folder, calibration=calibration)
+    return Transformer(weights, kv_cache=settings.kv_cache)
 
 
 def given_settings(model: object, scheme: str | None, settings: dict[str, Any]) -> dict[str, Any]:

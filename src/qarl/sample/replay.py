@@ -12,6 +12,7 @@ On a CPU every row costs time, so nothing is padded, and the scheduler sees ever
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 import torch
@@ -19,10 +20,10 @@ from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.recorder import CpuRecorder
-from qarl.kernels.protocol import Recorder, Scores, Step
+from qarl.kernels.protocol import Recorder, Step
 from qarl.model.transformer import Transformer
 from qarl.records import PAGE_SIZE, Segment
-from qarl.sample.sampling import Sampling, draw
+from qarl.sample.sampling import Drawn, Sampling, draw
 
 # The most steps between two visits to the scheduler. Padding has one page to write to, so it cannot take more.
 MOST_STEPS = PAGE_SIZE
@@ -55,11 +56,11 @@ class _Recording:
 class _Download:
     """A step's results on their way to the host. Reading them does not wait for the steps launched since."""
 
-    def __init__(self, scores: Scores, rows: int) -> None:
-        self._scores = Scores(*(part[:rows].to("cpu", non_blocking=True, copy=True) for part in scores))
+    def __init__(self, scores: Drawn, rows: int) -> None:
+        self._scores = scores._make(part[:rows].to("cpu", non_blocking=True, copy=True) for part in scores)
         self._arrival = torch.cuda.current_stream().record_event() if scores.tokens.is_cuda else None
 
-    def wait(self) -> Scores:
+    def wait(self) -> Drawn:
         if self._arrival is not None:
             self._arrival.synchronize()
         return self._scores
@@ -86,7 +87,7 @@ class ReplayedDecoder:
         self._recordings: dict[int, _Recording] = {}
 
     @torch.inference_mode()
-    def steps(self, segments: list[Segment], uniforms: np.ndarray) -> Iterator[Scores]:
+    def steps(self, segments: list[Segment], uniforms: np.ndarray) -> Iterator[Drawn]:
         """The next tokens of one-token segments, step by step. `uniforms` is [segments, steps]."""
         device = self._model.kernels.device
         rows, num_steps = uniforms.shape
@@ -121,8 +122,8 @@ class ReplayedDecoder:
         model, caches, sampling = self._model, self._caches, self.sampling
         device = model.kernels.device
 
-        def step() -> Scores:
+        def step() -> Drawn:
             hidden = model.forward(batch, caches, torch.arange(len(uniforms), device=device))
             return draw(model, model.logits(hidden), uniforms, sampling)
 
-        return _Recording(batch, uniforms, self._record(step))
+        return _Recording(batch, uniforms, self._record(cast(Step, step)))

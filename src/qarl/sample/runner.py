@@ -10,11 +10,10 @@ from torch import Tensor
 
 from qarl.errors import QarlError
 from qarl.kernels.batch import TokenBatch
-from qarl.kernels.protocol import Scores
 from qarl.model.transformer import Transformer
-from qarl.records import Segment
+from qarl.records import Segment, TopLogprobs
 from qarl.sample.replay import ReplayedDecoder, most_steps
-from qarl.sample.sampling import Sampling, draw
+from qarl.sample.sampling import Drawn, RankedScores, Sampling, draw
 from qarl.sample.settings import HOST_CACHE_GIB, EngineSettings
 
 # The cache's share of a device's free memory. The rest is for activations, logits and CUDA graphs.
@@ -33,6 +32,7 @@ class Token(NamedTuple):
     id: int
     logprob: float
     entropy: float
+    top: TopLogprobs | None = None
 
 
 class ModelRunner:
@@ -110,5 +110,8 @@ def _cache_bytes(model: Transformer, settings: EngineSettings) -> float:
     return _CACHE_SHARE * free_bytes
 
 
-def _as_tokens(scores: Scores) -> list[Token]:
-    return list(map(Token, scores.tokens.tolist(), scores.logprobs.tolist(), scores.entropy.tolist()))
+def _as_tokens(scores: Drawn) -> list[Token]:
+    columns = [scores.tokens.tolist(), scores.logprobs.tolist(), scores.entropy.tolist()]
+    if isinstance(scores, RankedScores):
+        columns.append(list(map(TopLogprobs, scores.top_tokens.cpu(), scores.top_logprobs.cpu())))
+    return list(map(Token, *columns))

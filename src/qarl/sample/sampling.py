@@ -1,5 +1,7 @@
 """How tokens are drawn."""
 
+from typing import NamedTuple
+
 import numpy as np
 import torch
 from pydantic import Field
@@ -18,11 +20,13 @@ class Sampling(SamplingSettings):
     step: int = 0
     first_prompt: int = 0
     """The number of the call's first prompt within its step, so that a step can be sampled in parts."""
+    top_logprobs: int = Field(0, ge=0)
+    """How many of the likeliest tokens to report at each position."""
 
     @property
-    def distribution(self) -> tuple[float, int, float]:
+    def distribution(self) -> tuple[float, int, float, int]:
         """The settings that `draw` reads. Responses that agree on them can be drawn in one call."""
-        return self.temperature, self.top_k, self.top_p
+        return self.temperature, self.top_k, self.top_p, self.top_logprobs
 
     def rng(self, prompt_index: int, sample_index: int) -> np.random.Generator:
         """One response's random numbers. Its nth token takes the nth, so scheduling cannot change the text."""
@@ -31,8 +35,33 @@ class Sampling(SamplingSettings):
         return np.random.Generator(np.random.PCG64(seed))
 
 
-def draw(model: Transformer, logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Scores:
+class RankedScores(NamedTuple):
+    """`Scores`, and each row's likeliest tokens with their log-probs: [rows, k]."""
+
+    tokens: Tensor
+    logprobs: Tensor
+    entropy: Tensor
+    top_tokens: Tensor
+    top_logprobs: Tensor
+
+
+Drawn = Scores | RankedScores
+
+
+def draw(model: Transformer, logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Drawn:
     """One token for each row. Log-probs are always over the whole vocabulary, as the learner's are."""
+    scores = _choose(model, logits, uniforms, sampling)
+    if not sampling.top_logprobs:
+        return scores
+    divisor = model.divisor(sampling.temperature)
+    top_logits, top_tokens = logits.topk(min(sampling.top_logprobs, logits.shape[1]))
+    # The kernel normalizes the likeliest token, and the others lie below it by their logits.
+    best = model.kernels.score(logits, divisor, top_tokens[:, 0].contiguous())
+    top_logprobs = (top_logits - top_logits[:, :1]) / divisor + best.logprobs[:, None]
+    return RankedScores(*scores, top_tokens, top_logprobs)
+
+
+def _choose(model: Transformer, logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Scores:
     kernels = model.kernels
     divisor = model.divisor(sampling.temperature)
     if sampling.temperature == 0:
