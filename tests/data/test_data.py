@@ -88,6 +88,15 @@ def test_overlap_is_counted_whatever_the_case_spacing_or_added_instructions(capl
     assert warn_of_overlap(train(held_out), {"chat": train(rows(chat))}) == {"chat": 1}
 
 
+def test_games_that_share_a_prompt_overlap_only_if_their_rows_do():
+    def games(*pairs):
+        return train([{"prompt": prompt, "answer": secret} for prompt, secret in pairs])
+
+    training = games(("Guess.", 1), ("Guess.", 2), ("Find the key.", 3))
+    sets = {"new": games(("Guess.", 3)), "same": games(("Guess.", 2)), "question": games(("find the key.", 4))}
+    assert warn_of_overlap(training, sets, are_games=True) == {"new": 0, "same": 1, "question": 1}
+
+
 @pytest.mark.parametrize(
     ("data", "message"),
     [

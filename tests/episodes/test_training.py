@@ -67,6 +67,12 @@ def test_a_trl_environment_rewards_itself_and_rewards_see_its_state(agent, tmp_p
     assert run.metrics[0]["episode/calls"] == sum(row["calls"] for row in rows) > 0
 
 
+def test_a_reward_of_environments_is_refused_at_the_start_if_there_are_none(tmp_path):
+    reward = f"{WORLDS}:minus_total"
+    with pytest.raises(qarl.QarlError, match=r"takes `environments`.*Give --environment"):
+        qarl.train(model="never loaded", data=GAMES, reward=reward, out=tmp_path / "run")
+
+
 def test_failed_episodes_are_counted_and_lose_no_step(agent, tmp_path):
     data = [{"prompt": f"Go {fault}", "fault": fault, "answer": "A"} for fault in ("reset", "exit", "none")]
     settings = PARITY | {"data": data, "environment": None, "prompts_per_step": 1, "steps": 3, "reward": "choice"}

@@ -1,10 +1,13 @@
 """Notice evaluation problems that are also in the training data."""
 
+import json
 import logging
+from collections import Counter
 from collections.abc import Iterator, Mapping
 
 from qarl.data.held_out import words_of
 from qarl.data.loading import ProblemSet
+from qarl.records import Problem
 
 log = logging.getLogger(__name__)
 
@@ -12,16 +15,25 @@ _OPENING = 12
 """A question of at least this many words and signs is also recognised inside a longer prompt."""
 
 
-def warn_of_overlap(training: ProblemSet, evaluation: Mapping[str, ProblemSet]) -> dict[str, int]:
-    """Count each set's problems that are also trained on, whatever their case, spacing or added instructions."""
+def warn_of_overlap(
+    training: ProblemSet, evaluation: Mapping[str, ProblemSet], are_games: bool = False
+) -> dict[str, int]:
+    """Count each set's problems that are also trained on, whatever their case, spacing or added instructions.
+
+    If they `are_games` for an environment, those that share a prompt are told apart by their whole rows.
+    """
     if not evaluation:
         return {}
-    trained = set(map(words_of, training))
+    repeats = Counter(map(words_of, training))
+    trained = {question for question, count in repeats.items() if count == 1 or not are_games}
+    trained_games = set(map(_whole_row, training)) if are_games else set()
     counts = {}
     for name, problems in evaluation.items():
         questions = list(map(words_of, problems))
         leaked = _also_in(trained, set(questions))
-        counts[name] = sum(question in leaked for question in questions)
+        counts[name] = 0
+        for problem, question in zip(problems, questions, strict=True):
+            counts[name] += question in leaked or (are_games and _whole_row(problem) in trained_games)
         if counts[name]:
             log.warning(
                 "%d of the %d evaluation problems in %s also occur in the training data, so its accuracy will flatter.",
@@ -30,6 +42,10 @@ def warn_of_overlap(training: ProblemSet, evaluation: Mapping[str, ProblemSet]) 
                 name,
             )
     return counts
+
+
+def _whole_row(problem: Problem) -> str:
+    return json.dumps(problem.columns, sort_keys=True)
 
 
 def _also_in(trained: set[str], evaluated: set[str]) -> set[str]:

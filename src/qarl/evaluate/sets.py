@@ -70,6 +70,8 @@ def evaluate_sets(
     ):
         for problem_set in sets.values():
             rewarder.check(problem_set.problems)
+            if settings.episodes.environment is None:
+                rewarder.check_without_environment(problem_set.problems)
         first = _Candidate(model, settings, sets, host)
         second = _Candidate(*against, sets, host) if against else None
         if second and second.settings.prompts != settings.prompts:

@@ -126,6 +126,12 @@ class Rewarder:
         for scorer in self._scorers.values():
             scorer.check(problems)
 
+    def check_without_environment(self, problems: Sequence[Problem]) -> None:
+        """For a run without an environment: refuse a reward that cannot do without its instances."""
+        for name, scorer in self._user_scorers.items():
+            if "environments" in scorer.signature.required_columns and "environments" not in column_names(problems):
+                raise QarlError(f"the reward {name} takes `environments`, but there are none. Give --environment.")
+
     def submit(
         self, problems: Sequence[Problem], rollouts: Sequence[Rollout], max_new_tokens: int | None = None, step: int = 0
     ) -> Pending:

@@ -76,7 +76,7 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
     are_games = settings.episodes.environment is not None
     training = load_training(settings.data, needs_answer, resuming=resuming, keep_repeats=are_games)
     evaluation = load_evaluation(settings.data, needs_answer, training, resuming=resuming)
-    warn_of_overlap(training, evaluation)
+    warn_of_overlap(training, evaluation, are_games)
 
     settings = _with_models_scheme(settings)
     with (
@@ -84,6 +84,8 @@ def _check_and_train(settings: TrainSettings, callback: Callback | None, ranks: 
         open_host(settings.episodes, settings.rewards) as host,
         Rewarder(settings.rewards, environment_rewards=bool(host and host.description.has_reward)) as rewarder,
     ):
+        if not are_games:
+            rewarder.check_without_environment(training.problems)
         data_was_reread = check_data(folder, training, evaluation)
         for problem_set in (training, *evaluation.values()):
             rewarder.check(problem_set.problems, settings.sampling.max_new_tokens)
