@@ -35,7 +35,9 @@ def stub_model() -> mock.Mock:
     model.kernels.free_memory = lambda: None
     model.kernels.recorder = lambda: record
     model.kernels.sample = draw_zeros
-    model.new_caches = lambda num_pages: [torch.empty(num_pages, 4096)]
+    model.config.is_recurrent = False
+    model.config.bytes_per_page = lambda cache_format: 2**14
+    model.kv_cache = "bf16"
     model.forward = lambda batch, caches, rows: rows
     model.logits = lambda hidden: hidden
     return model

@@ -55,7 +55,7 @@ class Ours:
 
 
 class _Prefilled(Transformer):
-    def new_caches(self, num_pages: int) -> list[Tensor]:
+    def new_caches(self, num_pages: int, num_states: int = 0) -> list[Tensor]:
         return [fill_cache(layer.mixer.new_cache(num_pages), layer.mixer.heads) for layer in self.layers]
 
 

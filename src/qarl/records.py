@@ -132,7 +132,7 @@ class Segment:
     Within a forward, segments of prompts run before those of responses, which can thus start from what they write.
     """
     state_to: int = 0
-    """The slot that gets the state after the last token. It may be `state_from`. Only padding rows share one."""
+    """The slot that gets the state after the last token. It may be `state_from`. Slot 0 takes any that nobody needs."""
 
 
 def pages_for(tokens: int) -> int:

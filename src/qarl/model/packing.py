@@ -98,7 +98,9 @@ def response_states(model: Transformer, responses: Sequence[Tokens], recompute: 
 
     for prompt, members in groupby(responses, key=lambda response: response.prompt_ids):
         prompt_pages = allocate(len(prompt))
-        segments.append(Segment(prompt, 0, len(prompt), prompt_pages))
+        # Only a prompt's recurrent state is read again. Those of responses go to slot 0.
+        prompt_state = 1 + len(groups)
+        segments.append(Segment(prompt, 0, len(prompt), prompt_pages, state_to=prompt_state))
         last_prompt_row = num_tokens - 1
         lengths = [len(prompt)]
         for response in members:
@@ -106,13 +108,14 @@ def response_states(model: Transformer, responses: Sequence[Tokens], recompute: 
             inputs = response.token_ids[:-1]
             rows += [last_prompt_row, *range(num_tokens, num_tokens + len(inputs))]
             pages = prompt_pages + allocate(len(inputs))
-            segments.append(Segment(inputs, len(prompt), len(prompt), pages))
+            segments.append(Segment(inputs, len(prompt), len(prompt), pages, state_from=prompt_state))
             lengths.append(len(inputs))
         groups.append(tuple(lengths))
 
     device = model.kernels.device
     batch = TokenBatch.of(segments, device, tuple(groups))
-    return model.forward(batch, model.scratch_caches(num_pages), torch.tensor(rows, device=device), recompute)
+    caches = model.scratch_caches(num_pages, 1 + len(groups))
+    return model.forward(batch, caches, torch.tensor(rows, device=device), recompute)
 
 
 def response_tokens(responses: Sequence[Tokens], device: torch.device) -> Tensor:

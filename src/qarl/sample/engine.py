@@ -16,8 +16,9 @@ from qarl.records import PAGE_SIZE, Rollout, TopLogprobs, pages_for
 from qarl.sample.detokenizer import Detokenizer
 from qarl.sample.runner import Draw, ModelRunner, Token
 from qarl.sample.sampling import Sampling
-from qarl.sample.scheduler import Batch, Response, Scheduler
+from qarl.sample.scheduler import Batch, Scheduler
 from qarl.sample.settings import EngineSettings
+from qarl.sample.spans import Response
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,13 +71,21 @@ class _Steps:
 
 class Engine:
     def __init__(
-        self, model: Transformer, folder: ModelFolder | None, settings: EngineSettings, max_pages: int | None = None
+        self,
+        model: Transformer,
+        folder: ModelFolder | None,
+        settings: EngineSettings,
+        max_pages: int | None = None,
+        max_states: int | None = None,
     ) -> None:
-        """It serves one version of the weights. Its cache is as large as the settings allow, or `max_pages`."""
+        """It serves one version of the weights.
+
+        Its cache is as large as the settings allow, with at most `max_pages` and, for a recurrent model, `max_states`.
+        """
         self.model = model
         self._detokenizer = Detokenizer(folder)
-        self._runner = ModelRunner(model, settings, max_pages)
-        self.scheduler = Scheduler(self._runner.num_pages, settings.rollout_batch, settings.prefill_tokens)
+        self._runner = runner = ModelRunner(model, settings, max_pages, max_states)
+        self.scheduler = Scheduler(runner.num_pages, settings.rollout_batch, settings.prefill_tokens, runner.num_states)
         self._responses: dict[Request, Response] = {}
         """Of every request that is in flight or held."""
         self._in_flight: dict[Response, _Progress] = {}
@@ -105,7 +114,7 @@ class Engine:
             response = self._take_over(request.continues, request)
 
         rng = sampling.rng(request.prompt_index, request.sample_index)
-        rng.random(len(response.tokens))  # Skip the numbers of earlier turns.
+        rng.random(len(response.tokens) - response.num_borrowed)  # Skip the numbers of earlier turns.
         self._responses[request] = response
         self._in_flight[response] = _Progress(request, rng, self._detokenizer.prompt_text(prompt_ids))
 
@@ -153,8 +162,10 @@ class Engine:
     def _replayed_steps(self, batch: Batch, rows: list[tuple[Response, _Progress]]) -> _Steps:
         """As many decode steps as every request has tokens and pages for."""
         progresses = [progress for _, progress in rows]
-        fewest_left = min(progress.tokens_left for progress in progresses)
-        num_steps = self.scheduler.reserve_steps(batch, min(fewest_left, self._runner.most_steps))
+        most_steps = min(self._runner.most_steps, *(progress.tokens_left for progress in progresses))
+        if self.model.config.is_recurrent and any(progress.request.hold for progress in progresses):
+            most_steps = 1  # Riding along would move its state past its end, and the next turn goes on from there.
+        num_steps = self.scheduler.reserve_steps(batch, most_steps)
         uniforms = np.stack([progress.rng.random(num_steps) for progress in progresses])
         tokens = self._runner.replay(batch.segments, uniforms, progresses[0].request.sampling)
         return _Steps(rows, tokens, num_steps)

@@ -50,7 +50,11 @@ class Episodes:
         most_at_once = min(len(unstarted), settings.rollout_batch, self._rules.host.max_processes)
         # An observation can fill the context, and the scheduler wants pages to spare.
         max_pages = most_at_once * (pages_for(self._rules.max_positions) + 2)
-        player = _Player(Engine(model, self._folder, settings, max_pages), Detokenizer(self._folder), sampling)
+        engine = Engine(model, self._folder, settings, max_pages, max_states=2 * most_at_once)
+        if states := engine.scheduler.states:
+            # With any more, they would take each other's states between turns. One slot is left for prompts.
+            most_at_once = min(most_at_once, states.num_states - 1)
+        player = _Player(engine, Detokenizer(self._folder), sampling)
 
         groups: defaultdict[int, dict[int, Rollout]] = defaultdict(dict)
         try:
@@ -122,6 +126,9 @@ class _Player:
             self.playing.remove(playing)
             self._ended.append((playing, end.value))
             return
+        except EpisodeFailed as error:
+            # The cache has no room for a turn even after a prompt of one token.
+            raise QarlError(f"no episode can be played. {error}") from None
         if isinstance(wanted, Process):
             self._in_call[wanted] = playing
         else:
@@ -139,8 +146,6 @@ class _Player:
         try:
             self._engine.submit(request)
         except QarlError as error:
-            if playing.request is None:
-                raise
             self._advance(playing, None, EpisodeFailed(f"It outgrew the cache: {error}"))
             return
         playing.request = request

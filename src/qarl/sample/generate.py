@@ -42,7 +42,7 @@ def stream(
     for prompt_ids in prompts:
         model.config.check_tokens(prompt_ids, sampling.max_new_tokens)
 
-    engine = Engine(model, folder, engine_settings, _usable_pages(prompts, sampling, engine_settings))
+    engine = Engine(model, folder, engine_settings, *_usable_cache(prompts, sampling, engine_settings))
     for prompt_index, prompt in enumerate(prompts):
         prompt_ids = list(prompt)  # The rollouts get a copy of their own.
         for sample_index in range(sampling.samples):
@@ -58,11 +58,11 @@ def stream(
                 yield request.prompt_index, [group[index] for index in range(sampling.samples)]
 
 
-def _usable_pages(prompts: list[list[int]], sampling: Sampling, settings: EngineSettings) -> int:
-    """The most pages that the call can use at once."""
+def _usable_cache(prompts: list[list[int]], sampling: Sampling, settings: EngineSettings) -> tuple[int, int]:
+    """The most pages and recurrent states that the call can use at once."""
     num_responses = min(len(prompts) * sampling.samples, settings.rollout_batch)
     num_prompts = min(len(prompts), num_responses + 1)
     prompt_pages = pages_for(max(map(len, prompts)))
     # The scheduler admits a response only while each running one has a page to spare.
     response_pages = pages_for(sampling.max_new_tokens) + 1
-    return num_prompts * prompt_pages + num_responses * response_pages
+    return num_prompts * prompt_pages + num_responses * response_pages, num_prompts + num_responses

@@ -76,7 +76,7 @@ class ReplayedDecoder:
         spare_page: int,
         table_width: int,
     ) -> None:
-        """Padding writes its keys to `spare_page`. No sequence may have more pages than `table_width`."""
+        """Padding writes to `spare_page` and state slot 0. No sequence may have more pages than `table_width`."""
         self.sampling = sampling
         self._model = model
         self._caches = caches
@@ -102,7 +102,7 @@ class ReplayedDecoder:
         if size not in self._recordings:
             if self._on_cpu:
                 self._recordings.clear()  # Each holds its own logits, and there are as many sizes as rows.
-            self._recordings[size] = self._new_recording(batch, uniforms_by_step[0].clone())
+            self._recordings[size] = self._new_recording(size)
         recording = self._recordings[size]
         recording.batch.copy_(batch)
 
@@ -112,15 +112,20 @@ class ReplayedDecoder:
             recording.uniforms.copy_(step_uniforms)
             scores = recording.replay()
             recording.batch.tokens.copy_(scores.tokens)
+            if self._model.config.is_recurrent and not downloads:
+                recording.batch.continue_states()  # The first step may have read a prompt's.
             downloads.append(_Download(scores, rows))
             if len(downloads) > 1:
                 yield downloads[-2].wait()
         yield downloads[-1].wait()
 
-    def _new_recording(self, batch: TokenBatch, uniforms: Tensor) -> _Recording:
+    def _new_recording(self, size: int) -> _Recording:
         # `step` must not refer to `self`: that cycle would keep the cache alive until garbage is collected.
         model, caches, sampling = self._model, self._caches, self.sampling
         device = model.kernels.device
+        # Only padding: a recorder may run the step, and a state that took a token twice cannot be rewound.
+        batch = TokenBatch.of([self._padding] * size, device, most_pages=self._table_width)
+        uniforms = torch.zeros(size, dtype=torch.float64, device=device)
 
         def step() -> Drawn:
             hidden = model.forward(batch, caches, torch.arange(len(uniforms), device=device))

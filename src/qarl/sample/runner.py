@@ -1,4 +1,4 @@
-"""The engine's tensors: the KV cache, one forward over it, and the drawing of tokens."""
+"""The engine's tensors: the cache, one forward over it, and the drawing of tokens."""
 
 from collections.abc import Iterator
 from itertools import groupby
@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from qarl.errors import QarlError
 from qarl.kernels.batch import TokenBatch
 from qarl.model.transformer import Transformer
+from qarl.quant.formats import CACHE_FORMATS
 from qarl.records import Segment, TopLogprobs
+from qarl.sample.cache_size import CacheSize
 from qarl.sample.replay import ReplayedDecoder, most_steps
 from qarl.sample.sampling import Drawn, RankedScores, Sampling, draw
 from qarl.sample.settings import HOST_CACHE_GIB, EngineSettings
@@ -36,29 +37,29 @@ class Token(NamedTuple):
 
 
 class ModelRunner:
-    def __init__(self, model: Transformer, settings: EngineSettings, max_pages: int | None) -> None:
-        """The cache has as many pages as the settings allow, and at most `max_pages`."""
+    def __init__(
+        self, model: Transformer, settings: EngineSettings, max_pages: int | None, max_states: int | None
+    ) -> None:
+        """The cache is as large as the settings allow, with at most `max_pages` and `max_states`."""
         self._model = model
         self._max_logit_rows = settings.rollout_batch
-        self._page_bytes = sum(cache.nbytes for cache in model.new_caches(1))
-        allowed_pages = int(_cache_bytes(model, settings) / self._page_bytes)
-        self.num_pages = allowed_pages if max_pages is None else min(allowed_pages, max_pages)
+        max_states = max_states or 2 * settings.rollout_batch  # Each response may have a prompt of its own.
+        budget = _cache_bytes(model, settings)
+        self._size = CacheSize.within(budget, model.config, CACHE_FORMATS[model.kv_cache], max_pages, max_states)
+        self.num_pages = self._size.num_pages
+        self.num_states = self._size.num_states
 
         record = model.kernels.recorder() if settings.cuda_graphs else None
         self.replays = record is not None
         self.most_steps = most_steps(record)
         spare_pages = 1 if self.replays else 0
-        self._caches = model.new_caches(self.num_pages + spare_pages)
+        self._caches = model.new_caches(self.num_pages + spare_pages, self._size.num_slots)
         self._table_width = 1
         self._decoder: ReplayedDecoder | None = None
 
     def make_room(self, pages: int) -> None:
         """Get ready for a sequence that may grow to `pages` pages, or refuse it if the cache is too small."""
-        if pages > self.num_pages:
-            gib = pages * self._page_bytes / 2**30
-            raise QarlError(
-                f"one response needs {gib:.3g} GiB of cache. Raise --kv-cache-gib or lower --max-new-tokens."
-            )
+        self._size.require(pages)
         # A recording's page tables have a fixed width. It doubles, so that steps are seldom recorded again.
         while self._table_width < pages:
             self._table_width *= 2

@@ -3,41 +3,17 @@
 Responses run in the order they were added, and those with the same prompt share its pages. When pages run out, idle
 ones are taken first. Then the latest running response is preempted, so the earliest always makes progress. Tokens that
 lose their pages are computed again when they are next needed.
+
+With a recurrent model, a response also needs a slot for its state before it is admitted. It never needs a second, so
+nobody is preempted for slots.
 """
 
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
 from qarl.records import PAGE_SIZE, Segment, pages_for
-
-
-@dataclass(eq=False)
-class Span:
-    """Consecutive tokens, and the pages that hold their keys and values."""
-
-    tokens: list[int]
-    pages: list[int] = field(default_factory=list)
-    num_cached: int = 0
-
-    @property
-    def missing_pages(self) -> int:
-        return max(0, pages_for(len(self.tokens)) - len(self.pages))
-
-
-@dataclass(eq=False, kw_only=True)
-class Prompt(Span):
-    num_responses: int = 0
-    """Its responses that are waiting, running or paused."""
-    num_running: int = 0
-    unstarted: dict["Response", None] = field(default_factory=dict)
-    """Its responses that have no token yet. The prompt's last row gives each of them its first."""
-
-
-@dataclass(eq=False, kw_only=True)
-class Response(Span):
-    """Everything after a prompt. Whoever runs the forward appends the sampled tokens."""
-
-    prompt: Prompt
+from qarl.sample.spans import Prompt, Response, Span
+from qarl.sample.states import StateSlots
 
 
 @dataclass
@@ -57,11 +33,15 @@ class Batch:
 
 
 class Scheduler:
-    def __init__(self, num_pages: int, max_responses: int, max_tokens: int) -> None:
-        """One forward has at most `max_responses` responses and `max_tokens` tokens."""
+    def __init__(self, num_pages: int, max_responses: int, max_tokens: int, num_states: int = 0) -> None:
+        """One forward has at most `max_responses` responses and `max_tokens` tokens.
+
+        A recurrent model needs `num_states` of at least 2: a prompt's and a response's.
+        """
         self.max_responses = max_responses
         self.max_tokens = max_tokens
         self.free_pages = list(reversed(range(num_pages)))
+        self.states = StateSlots(num_states) if num_states else None
         self.prompts: dict[tuple[int, ...], Prompt] = {}
         # These three are ordered sets, earliest first.
         self.waiting: OrderedDict[Response, None] = OrderedDict()
@@ -72,20 +52,22 @@ class Scheduler:
 
     def add(self, prompt_ids: list[int]) -> Response:
         """Queue a new response."""
-        key = tuple(prompt_ids)
-        if key not in self.prompts:
-            self.prompts[key] = Prompt(list(prompt_ids))
-        prompt = self.prompts[key]
-        # If the whole prompt is cached, its last token must run again to predict the newcomer's first.
-        prompt.num_cached = min(prompt.num_cached, len(prompt_ids) - 1)
-        response = Response([], prompt=prompt)
+        if self.states:
+            # A state cannot be rewound by a token. So it is shared before the prompt's last, which each response runs.
+            prompt = self._find_prompt(prompt_ids[:-1])
+            response = Response(prompt_ids[-1:], prompt=prompt, num_borrowed=1)
+        else:
+            prompt = self._find_prompt(prompt_ids)
+            # If the whole prompt is cached, its last token must run again to predict the newcomer's first.
+            prompt.num_cached = min(prompt.num_cached, len(prompt_ids) - 1)
+            response = Response([], prompt=prompt)
+            prompt.unstarted[response] = None
         prompt.num_responses += 1
-        prompt.unstarted[response] = None
         self.waiting[response] = None
         return response
 
     def pause(self, response: Response) -> None:
-        """Stop scheduling a response. It keeps its pages until others need them."""
+        """Stop scheduling a response. It keeps its pages and its state until others need them."""
         self.waiting.pop(response, None)
         if response not in self.running:
             return
@@ -101,7 +83,7 @@ class Scheduler:
         self.waiting.move_to_end(response, last=False)
 
     def remove(self, response: Response) -> None:
-        """Forget a response and free its pages. Its prompt goes with the last response to it."""
+        """Forget a response and free its pages and its state. Its prompt goes with the last response to it."""
         self.pause(response)
         self._evict(response)
         prompt = response.prompt
@@ -115,6 +97,8 @@ class Scheduler:
         """The next forward. It is empty only if no response is waiting or running."""
         batch = Batch()
         preemptions_before = self.preemptions
+        if self.states:
+            self.states.start_batch(self.running)
         for response in list(self.running):
             if batch.num_tokens < self.max_tokens and self._reserve(response):
                 self._extend(batch, response)
@@ -142,10 +126,18 @@ class Scheduler:
             num_steps = min(num_steps, 1 + free_slots)
         return num_steps
 
+    def _find_prompt(self, tokens: list[int]) -> Prompt:
+        key = tuple(tokens)
+        if key not in self.prompts:
+            self.prompts[key] = Prompt(list(tokens))
+        return self.prompts[key]
+
     def _has_room_for_next(self) -> bool:
         if not self.waiting or len(self.running) >= self.max_responses:
             return False
         response = next(iter(self.waiting))
+        if self.states and self.states.victims_for(response, self.idle) is None:
+            return False
         own_spans = (response.prompt, response)
         # Leave each running response a page to grow into, or the newcomer would soon be preempted.
         needed = response.prompt.missing_pages + response.missing_pages + len(self.running)
@@ -160,6 +152,13 @@ class Scheduler:
         response.prompt.num_running += 1
         self.idle.pop(response, None)
         self.idle.pop(response.prompt, None)
+        if self.states:
+            for victim in self.states.victims_for(response, self.idle) or []:
+                if isinstance(victim, Prompt):
+                    self.states.release(victim)  # Its responses go on reading its pages.
+                else:
+                    self._evict(victim)
+            self.states.assign(response)
         return response
 
     def _reserve(self, response: Response) -> bool:
@@ -189,22 +188,28 @@ class Scheduler:
         self.free_pages += span.pages
         span.pages = []
         span.num_cached = 0
+        if self.states:
+            self.states.release(span)
 
     def _extend(self, batch: Batch, response: Response) -> None:
         """Add what is not cached of the prompt and then of the response, as far as the batch has room."""
         prompt = response.prompt
         prompt_length = len(prompt.tokens)
-        if prompt.num_cached < prompt_length:
-            start = prompt.num_cached
+        # A response with a state of its own reads only the prompt's pages, which outlast the prompt's state.
+        has_own_state = response.state and response.num_cached
+        if prompt.num_cached < prompt_length and not has_own_state:
+            start, state_from = prompt.num_cached, _cached_state(prompt)
             tokens = self._take(batch, prompt)
-            batch.segments.append(Segment(tokens, start, prompt_length, prompt.pages))
+            batch.segments.append(Segment(tokens, start, prompt_length, prompt.pages, state_from, prompt.state))
             if prompt.num_cached == prompt_length:
                 batch.rows.update(dict.fromkeys(prompt.unstarted, batch.num_tokens - 1))
                 prompt.unstarted.clear()
 
         start = prompt_length + response.num_cached
+        state_from = _cached_state(response if has_own_state else prompt)
         if tokens := self._take(batch, response):
-            batch.segments.append(Segment(tokens, start, prompt_length, prompt.pages + response.pages))
+            pages = prompt.pages + response.pages
+            batch.segments.append(Segment(tokens, start, prompt_length, pages, state_from, response.state))
             if response.num_cached == len(response.tokens):
                 batch.rows[response] = batch.num_tokens - 1
 
@@ -215,3 +220,8 @@ class Scheduler:
         span.num_cached += len(tokens)
         batch.num_tokens += len(tokens)
         return tokens
+
+
+def _cached_state(span: Span) -> int:
+    """The slot to go on from after a span's cached tokens, or -1 to start from zeros."""
+    return span.state if span.state and span.num_cached else -1
