@@ -15,9 +15,10 @@ from episodes import agents, worlds
 
 import qarl
 from qarl.data.prompts import PromptSettings
-from qarl.episodes.chat import Chat, MalformedCall
+from qarl.episodes.chat import Chat
 from qarl.episodes.host import Host
 from qarl.episodes.settings import EpisodeSettings
+from qarl.episodes.tool_calls import MalformedCall
 from qarl.model.folder import ModelFolder
 from qarl.model.transformer import Transformer
 from qarl.records import Problem
@@ -114,6 +115,16 @@ def test_no_turn_computes_its_history_again_and_a_small_cache_changes_no_bit(age
     for ours, theirs in zip(rollouts, cramped, strict=True):
         assert (ours.token_ids, ours.messages, ours.reward) == (theirs.token_ids, theirs.messages, theirs.reward)
         assert torch.equal(ours.logprobs, theirs.logprobs)
+
+
+def test_a_first_prompt_that_outgrows_the_cache_costs_its_own_episode(agent):
+    play = {"samples": 1, "environment": worlds.Parity, "max_turns": 1}
+    cramped = qarl.load(agent, calibration="none", kv_cache_gib=3.5e-5)
+    lost, sound = cramped.generate(["Go. " * 100, "Go."], max_new_tokens=5, **play)
+    assert "outgrew the cache" in lost.failure
+    assert (lost.reward, any(lost.mask), sound.failure) == (None, True, None)
+    with pytest.raises(qarl.QarlError, match=r"no episode can be played.*--kv-cache-gib"):
+        cramped.generate(["Go."], max_new_tokens=400, **play)
 
 
 def test_a_waiting_episode_holds_up_no_other(policy, tmp_path):

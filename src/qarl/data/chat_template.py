@@ -40,6 +40,7 @@ class ChatTemplate:
         """A template that writes the date writes `now`, or by default today's."""
         self._tokenizer = tokenizer
         self._variables = variables
+        self._now = now
         self.source: str | None = None
         """The Jinja text of the template that the variables choose."""
         if tokenizer.chat_template:
@@ -60,6 +61,9 @@ class ChatTemplate:
         self._assistant_header = _without_spaces(assistant_header)
         self._own_thinking = think + rest
         """What the template itself writes from <think> on, when it opens the assistant's turn."""
+
+    def without_tools(self) -> "ChatTemplate":
+        return ChatTemplate(self._tokenizer, self._variables | {"tools": None}, self._now)
 
     def render(self, messages: list[Message], opens_a_turn: bool = False) -> str:
         """A last message of the assistant is left open, for the model to continue, unless `opens_a_turn`."""

@@ -13,9 +13,10 @@ from typing import Any, TypeVar
 import torch
 
 from qarl.data.prompts import as_messages
-from qarl.episodes.chat import Chat, MalformedCall
+from qarl.episodes.chat import Chat
 from qarl.episodes.environment import Observation
 from qarl.episodes.host import EpisodeFailed, Host, Process
+from qarl.episodes.tool_calls import MalformedCall
 from qarl.errors import QarlError
 from qarl.records import EpisodeLog, Message, Problem, Rollout
 
@@ -68,9 +69,8 @@ class Episode:
         finally:
             if self._process:
                 self._process.close()
-        # Every rollout has a sampled token, so that no mean is over nothing.
         if not self._turns:
-            turn = yield from self._sample(self._prompt_ids)
+            turn = yield from self._sample_in_vain()
             self._messages.append({"role": "assistant", "content": turn.text})
         return self._rollout()
 
@@ -127,6 +127,14 @@ class Episode:
         self._turns.append(turn)
         self._log.turn_lengths.append(len(turn.token_ids))
         return turn
+
+    def _sample_in_vain(self) -> Waiting[Rollout]:
+        """A turn for an episode that failed before its first. No mean is then over a rollout without tokens."""
+        try:
+            return (yield from self._sample(self._prompt_ids))
+        except EpisodeFailed:
+            # The cache cannot hold the prompt.
+            return (yield from self._sample(self._prompt_ids[-1:]))
 
     def _respond(self, turn: Rollout, is_last: bool) -> Waiting[list[Message] | None]:
         """Note the assistant's message, and give what it is told in reply. None ends the episode."""
