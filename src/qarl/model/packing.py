@@ -84,7 +84,7 @@ def response_logprobs(
 def response_states(model: Transformer, responses: Sequence[Tokens], recompute: bool = False) -> Tensor:
     """The training forward, up to the head: for each response token, the row that predicts it."""
     segments = []
-    groups = []
+    groups: list[tuple[int, ...]] = []
     rows = []
     num_tokens = num_pages = 0
 

@@ -57,7 +57,8 @@ class _Download:
     """A step's results on their way to the host. Reading them does not wait for the steps launched since."""
 
     def __init__(self, scores: Drawn, rows: int) -> None:
-        self._scores = scores._make(part[:rows].to("cpu", non_blocking=True, copy=True) for part in scores)
+        parts = [part[:rows].to("cpu", non_blocking=True, copy=True) for part in scores]
+        self._scores = type(scores)(*parts)
         self._arrival = torch.cuda.current_stream().record_event() if scores.tokens.is_cuda else None
 
     def wait(self) -> Drawn:
@@ -106,7 +107,7 @@ class ReplayedDecoder:
         recording = self._recordings[size]
         recording.batch.copy_(batch)
 
-        downloads = []
+        downloads: list[_Download] = []
         for layout, step_uniforms in zip(layouts, uniforms_by_step, strict=True):
             recording.batch.layout.copy_(layout)
             recording.uniforms.copy_(step_uniforms)
