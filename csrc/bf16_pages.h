@@ -22,7 +22,7 @@ void write_token(const Bf16Pages& shape, const bf16* key, const bf16* value, uin
   std::fill(words + shape.head_dim / 2, words + shape.value_words, 0);
 }
 
-// Lanes past a run's end land on positions that the next run overwrites or the softmax leaves out.
+// Lanes outside a run land on positions that the next run overwrites or the softmax leaves out.
 // Unpacking pairs needs registers, so this has only kTileVectors sums going.
 template <int Heads>
 void score_keys(const Bf16Pages& shape, const uint32_t* queries, const Run* runs, int64_t run_count, float* scores,
@@ -72,7 +72,7 @@ void mix_values(const Bf16Pages& shape, const Run* runs, int64_t run_count, cons
   for (int64_t run = 0; run < run_count; run++) {
     const uint32_t* values = runs[run].page + shape.values_at + word;
     const uint32_t* ahead = runs[std::min(run + kRunsAhead, run_count - 1)].page + shape.values_at + word;
-    for (int64_t slot = 0; slot < runs[run].count; slot++, weights++) {
+    for (int64_t slot = runs[run].skipped; slot < runs[run].count; slot++, weights++) {
       int64_t at = slot * shape.value_words;
       QARL_UNROLL
       for (int line = 0; line < Vectors / 2 * kLanes; line += kCacheLine / 4) __builtin_prefetch(ahead + at + line, 0, 2);
@@ -98,9 +98,10 @@ void mix_values(const Bf16Pages& shape, const Run* runs, int64_t run_count, cons
 }
 
 template <int Heads>
-void attend(const Bf16Pages& shape, const bf16* q, const float* angles, float scale, const Run* runs,
-            int64_t run_count, int64_t length, bf16* out) {
+void attend(const Bf16Pages& shape, const bf16* q, Angles angles, float scale, const Run* runs, int64_t run_count,
+            bf16* out) {
   thread_local Scratch rotated_scratch, query_scratch, score_scratch;
+  const int64_t skipped = runs[0].skipped, length = runs[run_count - 1].position + runs[run_count - 1].count;
   int64_t size = Heads * shape.head_dim, stride = round_up(length, kPageSize) + kPageSize;
   bf16* rotated = rotated_scratch.get<bf16>(size);
   for (int64_t at = 0; at < size; at += shape.head_dim) rotate(q + at, angles, 1.f, shape.head_dim, rotated + at);
@@ -112,9 +113,9 @@ void attend(const Bf16Pages& shape, const bf16* q, const float* angles, float sc
   }
   float *scores = score_scratch.get<float>(Heads * stride), totals[Heads];
   score_keys<Heads>(shape, queries, runs, run_count, scores, stride);
-  for (int h = 0; h < Heads; h++) totals[h] = exponentiate(scores + h * stride, length, scale);
+  for (int h = 0; h < Heads; h++) totals[h] = exponentiate(scores + h * stride + skipped, length - skipped, scale);
   for_value_vectors(shape.head_dim, [&](int64_t d, auto vectors) {
-    mix_values<Heads, vectors>(shape, runs, run_count, scores, stride, totals, d / 2, out);
+    mix_values<Heads, vectors>(shape, runs, run_count, scores + skipped, stride, totals, d / 2, out);
   });
 }
 

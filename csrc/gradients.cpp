@@ -1,4 +1,5 @@
 // The backward of the row-wise kernels, each in one pass. It need not be exact, only the same from run to run.
+#include "activations.h"
 #include "threads.h"
 #include "vec.h"
 
@@ -26,14 +27,34 @@ void rms_norm_gradient(const bf16* grad, const float* x, const float* weight, in
   });
 }
 
-void swiglu_gradient(const bf16* grad, const bf16* gate_up, int64_t rows, int64_t width, bf16* out) {
+void swiglu_gradient(const bf16* grad, const bf16* gate_up, int64_t rows, int64_t width, int activation, bf16* out) {
   parallel_for(rows, width, [=](int64_t r) {
     for_vectors(width, [&](int64_t i, int n) QARL_LAMBDA {
       int64_t at = 2 * r * width + i;
-      F32 gate = load(gate_up + at, n), sigmoid = 1.f / (1.f + exp(-gate)), g = load(grad + r * width + i, n) * sigmoid;
-      store(out + at, g * load(gate_up + at + width, n) * fma(gate, 1.f - sigmoid, splat(1.f)), n);
-      store(out + at + width, g * gate, n);
+      F32 gate = load(gate_up + at, n);
+      F32 share = sigmoid(sigmoid_input(activation, gate));
+      F32 passed = load(grad + r * width + i, n) * share;
+      F32 slope = fma(gate * sigmoid_input_slope(activation, gate), 1.f - share, splat(1.f));
+      store(out + at, passed * load(gate_up + at + width, n) * slope, n);
+      store(out + at + width, passed * gate, n);
     });
+  });
+}
+
+void sigmoid_gate_gradient(const bf16* grad, const bf16* x, const bf16* gates, int64_t rows, int64_t width,
+                           int64_t gates_per_row, bf16* to_x, bf16* to_gates) {
+  parallel_for(rows, width, [=](int64_t r) {
+    F32 total{};
+    for_vectors(width, [&](int64_t i, int n) QARL_LAMBDA {
+      int64_t at = r * width + i;
+      F32 share = sigmoid(load_gates(gates + r * gates_per_row, gates_per_row, i, n));
+      F32 passed = load(grad + at, n) * share;
+      F32 to_gate = passed * load(x + at, n) * (1.f - share);
+      store(to_x + at, passed, n);
+      if (gates_per_row == 1) total += to_gate;
+      else store(to_gates + at, to_gate, n);
+    });
+    if (gates_per_row == 1) to_gates[r] = to_bf16(lane_sum(total));
   });
 }
 

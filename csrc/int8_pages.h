@@ -38,7 +38,7 @@ void write_token(const Int8Pages& shape, const bf16* key, const bf16* value, uin
 }
 
 // Lays out the scores and the values' scales by position.
-// Lanes past a run's end land on positions that the next run overwrites or the softmax leaves out.
+// Lanes outside a run land on positions that the next run overwrites or the softmax leaves out.
 template <int Heads>
 void score_keys(const Int8Pages& shape, const float* queries, const Run* runs, int64_t run_count, float* scores,
                 int64_t stride, float* value_scales) {
@@ -91,11 +91,11 @@ void mix_values(const Int8Pages& shape, const Run* runs, int64_t run_count, cons
   QARL_UNROLL
   for (int i = 0; i < Heads * Vectors; i++) sums[i / Vectors][i % Vectors] = F32{};
   for (int64_t run = 0; run < run_count; run++) {
-    const int8_t* values = (const int8_t*)runs[run].page + first_byte;
+    const int8_t* values = (const int8_t*)runs[run].page + first_byte + runs[run].skipped * kPanel;
     const int8_t* ahead = (const int8_t*)runs[std::min(run + kRunsAhead, run_count - 1)].page + first_byte;
     QARL_UNROLL
     for (int byte = 0; byte < kPanels * kPanelBytes; byte += kCacheLine) __builtin_prefetch(ahead + byte, 0, 2);
-    for (int64_t slot = 0; slot < runs[run].count; slot++, weights++, values += kPanel) {
+    for (int64_t slot = runs[run].skipped; slot < runs[run].count; slot++, weights++, values += kPanel) {
       QARL_UNROLL
       for (int v = 0; v < Vectors; v++) {
         F32 value = load_codes(values + v / kTileVectors * kPanelBytes + v % kTileVectors * kLanes);
@@ -116,9 +116,10 @@ void mix_values(const Int8Pages& shape, const Run* runs, int64_t run_count, cons
 }
 
 template <int Heads>
-void attend(const Int8Pages& shape, const bf16* q, const float* angles, float scale, const Run* runs,
-            int64_t run_count, int64_t length, bf16* out) {
+void attend(const Int8Pages& shape, const bf16* q, Angles angles, float scale, const Run* runs, int64_t run_count,
+            bf16* out) {
   thread_local Scratch rotated_scratch, query_scratch, score_scratch;
+  const int64_t skipped = runs[0].skipped, length = runs[run_count - 1].position + runs[run_count - 1].count;
   int64_t size = Heads * shape.head_dim, stride = round_up(length, kPageSize) + kPageSize;
   bf16* rotated = rotated_scratch.get<bf16>(size);
   for (int64_t at = 0; at < size; at += shape.head_dim) rotate(q + at, angles, 1.f, shape.head_dim, rotated + at);
@@ -130,11 +131,11 @@ void attend(const Int8Pages& shape, const bf16* q, const float* angles, float sc
   float totals[Heads];
   for (int h = 0; h < Heads; h++) {
     float* weights = scores + h * stride;
-    totals[h] = exponentiate(weights, length, scale);
-    for (int64_t i = 0; i < length; i += kLanes) store(weights + i, load(weights + i) * load(value_scales + i));
+    totals[h] = exponentiate(weights + skipped, length - skipped, scale);
+    for (int64_t i = skipped; i < length; i += kLanes) store(weights + i, load(weights + i) * load(value_scales + i));
   }
   for_value_vectors(shape.head_dim, [&](int64_t d, auto vectors) {
-    mix_values<Heads, vectors>(shape, runs, run_count, scores, stride, totals, d, out);
+    mix_values<Heads, vectors>(shape, runs, run_count, scores + skipped, stride, totals, d, out);
   });
 }
 

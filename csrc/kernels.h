@@ -8,6 +8,7 @@ namespace qarl {
 
 enum class bf16 : uint16_t {};
 enum Format : int { kBf16, kInt8, kInt4, kFp8 };
+enum Activation : int { kSilu, kGeluTanh };
 
 constexpr int kPageSize = 16;
 
@@ -28,19 +29,16 @@ void gemm(const bf16* x, int64_t m, const int32_t* offsets, const uint32_t* pack
 
 // attention.cpp. `layout` is [tokens, 3]: each token's position, slot and segment.
 // `tables` is [segments, table_width]: the segment's prompt length, then its pages.
-int64_t page_words(int64_t head_dim);
+// `rope` is [positions, rotated], and a token sees `window` keys at most.
+int64_t page_words(int64_t head_dim, int cache_format);
 void attention(const bf16* qkv, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t head_dim, const float* rope,
-               float scale, const int32_t* layout, const int32_t* tables, int64_t table_width, uint32_t* cache,
-               bf16* out);
-// The same, on a cache of int8 codes.
-int64_t int8_page_words(int64_t head_dim);
-void int8_attention(const bf16* qkv, int64_t tokens, int64_t heads, int64_t kv_heads, int64_t head_dim,
-                    const float* rope, float scale, const int32_t* layout, const int32_t* tables, int64_t table_width,
-                    uint32_t* cache, bf16* out);
+               int64_t rotated, float scale, int64_t window, const int32_t* layout, const int32_t* tables,
+               int64_t table_width, int cache_format, uint32_t* cache, bf16* out);
 
 // rowwise.cpp
 void rms_norm(const float* x, const float* weight, int64_t rows, int64_t width, float eps, bf16* out);
-void swiglu(const bf16* gate_up, int64_t rows, int64_t width, bf16* out);
+void swiglu(const bf16* gate_up, int64_t rows, int64_t width, int activation, bf16* out);
+void sigmoid_gate(const bf16* x, const bf16* gates, int64_t rows, int64_t width, int64_t gates_per_row, bf16* out);
 void scale_columns(const bf16* x, const bf16* factors, int64_t rows, int64_t width, bf16* out);
 void route(const float* logits, int64_t rows, int64_t experts, int64_t top_k, bool renormalize, int64_t* chosen,
            float* weights);
@@ -54,14 +52,15 @@ void score(const float* logits, int64_t rows, int64_t vocabulary, float temperat
 // gradients.cpp. `to_weight` gets a partial sum for each of `blocks` runs of rows.
 void rms_norm_gradient(const bf16* grad, const float* x, const float* weight, int64_t rows, int64_t width, float eps,
                        float* to_x, int64_t blocks, float* to_weight);
-void swiglu_gradient(const bf16* grad, const bf16* gate_up, int64_t rows, int64_t width, bf16* out);
+void swiglu_gradient(const bf16* grad, const bf16* gate_up, int64_t rows, int64_t width, int activation, bf16* out);
+void sigmoid_gate_gradient(const bf16* grad, const bf16* x, const bf16* gates, int64_t rows, int64_t width,
+                           int64_t gates_per_row, bf16* to_x, bf16* to_gates);
 
 // attention_gradient.cpp. `segments` is [count, 5]: the first token and the number of tokens, those of a response's prompt
 // (a prompt has length 0 there), and how many of the tokens are only keys, since earlier segments had their queries.
 void attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
-                        const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out);
-void int8_attention_gradient(const bf16* grad, const bf16* qkv, int64_t heads, int64_t kv_heads, int64_t head_dim,
-                             const float* rope, float scale, const int32_t* segments, int64_t count, bf16* out);
+                        const float* rope, int64_t rotated, float scale, int64_t window, int cache_format,
+                        const int32_t* segments, int64_t count, bf16* out);
 
 // gemm_gradient.cpp. Each takes `n` outputs, from `first_output` on, of a gradient whose rows have `stride`.
 // The codes are those of `quantize`: the weight's for the input's gradient, and the input's for the weight's.
@@ -95,18 +94,17 @@ void for_each_kernel(F f) {
   f("gemm", gemm);
   f("page_words", page_words);
   f("attention", attention);
-  f("int8_page_words", int8_page_words);
-  f("int8_attention", int8_attention);
   f("rms_norm", rms_norm);
   f("swiglu", swiglu);
+  f("sigmoid_gate", sigmoid_gate);
   f("scale_columns", scale_columns);
   f("route", route);
   f("combine", combine);
   f("score", score);
   f("rms_norm_gradient", rms_norm_gradient);
   f("swiglu_gradient", swiglu_gradient);
+  f("sigmoid_gate_gradient", sigmoid_gate_gradient);
   f("attention_gradient", attention_gradient);
-  f("int8_attention_gradient", int8_attention_gradient);
   f("has_pair_dot", has_pair_dot);
   f("add_input_gradient", add_input_gradient);
   f("add_weight_gradient", add_weight_gradient);

@@ -1,4 +1,5 @@
 // Kernels in which one worker owns a whole row.
+#include "activations.h"
 #include "threads.h"
 #include "vec.h"
 
@@ -16,12 +17,22 @@ void rms_norm(const float* x, const float* weight, int64_t rows, int64_t width, 
   });
 }
 
-void swiglu(const bf16* gate_up, int64_t rows, int64_t width, bf16* out) {
+void swiglu(const bf16* gate_up, int64_t rows, int64_t width, int activation, bf16* out) {
   parallel_for(rows, width, [=](int64_t r) {
     const bf16* row = gate_up + 2 * r * width;
     for_vectors(width, [&](int64_t i, int n) QARL_LAMBDA {
       F32 gate = load(row + i, n);
-      store(out + r * width + i, gate / (1.f + exp(-gate)) * load(row + width + i, n), n);
+      F32 activated = gate / (1.f + exp(-sigmoid_input(activation, gate)));
+      store(out + r * width + i, activated * load(row + width + i, n), n);
+    });
+  });
+}
+
+void sigmoid_gate(const bf16* x, const bf16* gates, int64_t rows, int64_t width, int64_t gates_per_row, bf16* out) {
+  parallel_for(rows, width, [=](int64_t r) {
+    for_vectors(width, [&](int64_t i, int n) QARL_LAMBDA {
+      F32 gate = load_gates(gates + r * gates_per_row, gates_per_row, i, n);
+      store(out + r * width + i, load(x + r * width + i, n) * sigmoid(gate), n);
     });
   });
 }

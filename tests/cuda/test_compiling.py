@@ -138,6 +138,8 @@ def test_rows_that_start_off_alignment_run_the_same_binary():
         AttentionHeads(8, 1, 256, 1),
         AttentionHeads(7, 1, 22, 1, INT8),
         AttentionHeads(8, 1, 256, 1, INT8),
+        AttentionHeads(4, 4, 96, 1, INT8, window=100, rotary_dim=48),
+        AttentionHeads(4, 1, 256, 1, window=1, rotary_dim=0),
     ],
 )
 def test_attention_compiles_for_other_heads(card, heads):
@@ -154,7 +156,7 @@ def test_attention_compiles_with_the_int8_cache(card):
 def check_attention(card, heads):
     batch = TokenBatch.of([Segment([0], 0, 1, [0])], KERNELS.device)
     prefill = TokenBatch.of([Segment([0, 0], 0, 2, [0])], KERNELS.device)
-    qkv, rope = meta(1, sum(heads.qkv_sizes)), meta(1, heads.head_dim, dtype=torch.float32)
+    qkv, rope = meta(1, sum(heads.qkv_sizes)), meta(1, heads.rotated_size, dtype=torch.float32)
     with compiling(card) as binaries:
         KERNELS.attention(qkv, rope, batch, KERNELS.new_cache(1, heads), heads)
         KERNELS.attention(meta(2, qkv.shape[1]), rope, prefill, KERNELS.new_cache(1, heads), heads)

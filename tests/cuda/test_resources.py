@@ -18,9 +18,18 @@ from benchmarks.gpu_binaries import usage  # noqa: E402
 from benchmarks.gpu_dry_run import KERNELS, MODELS, QWEN3_8B  # noqa: E402
 from benchmarks.gpu_evidence import FIRST_4_BIT_LOOP, WORKLOADS  # noqa: E402
 from benchmarks.gpu_launches import decode_step, recording, update  # noqa: E402
-from qarl.quant.formats import SCHEMES  # noqa: E402
+from qarl.kernels.batch import TokenBatch  # noqa: E402
+from qarl.kernels.heads import AttentionHeads  # noqa: E402
+from qarl.quant.formats import BF16, INT8, SCHEMES  # noqa: E402
+from qarl.records import Segment  # noqa: E402
 
 slow = pytest.mark.slow
+OTHER_HEADS = {
+    "Phi-3": AttentionHeads(32, 32, 96, 1, window=2047),
+    "Mistral": AttentionHeads(32, 8, 128, 1, window=4096),
+    "Gemma-3": AttentionHeads(8, 4, 256, 1, window=1024),
+    "Qwen3.5": AttentionHeads(16, 2, 256, 1, rotary_dim=64),
+}
 
 
 @pytest.fixture(autouse=True)
@@ -28,8 +37,8 @@ def temporary_cache(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TRITON_CACHE_DIR", os.environ.get("TRITON_CACHE_DIR", str(tmp_path_factory.getbasetemp())))
 
 
-def meta(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
 
 
 def order_of_sums(binary):
@@ -71,6 +80,39 @@ def test_attention_does_not_spill_and_adds_alike_in_decoding_and_training():
     attention = [launch for launch in launches if launch.name == "_attend"]
     assert {launch.constants["SPREAD"] for launch in attention} == {True, False}
     check(attention, 90)
+
+
+@slow
+@pytest.mark.parametrize("card", [80, 90])
+@pytest.mark.parametrize("cache_format", [BF16, INT8], ids=lambda each: each.name)
+@pytest.mark.parametrize("model", OTHER_HEADS)
+def test_attention_does_not_spill_with_windows_partial_rotary_and_other_head_sizes(model, cache_format, card):
+    heads = replace(OTHER_HEADS[model], cache_format=cache_format)
+    rope = meta(2, heads.rotated_size, dtype=torch.float32)
+    with recording(card) as launches:
+        for tokens in (1, 2):
+            batch = TokenBatch.of([Segment([0] * tokens, 0, tokens, [0])], KERNELS.device, ((tokens,),))
+            qkv = meta(tokens, sum(heads.qkv_sizes))
+            attended = KERNELS.attention(qkv, rope, batch, KERNELS.new_cache(1, heads), heads)
+        KERNELS.gradients.attention(attended, qkv, attended, rope, batch, heads)
+    check(launches, card)
+
+
+@slow
+@pytest.mark.parametrize("card", [80, 90])
+def test_gates_512_experts_and_a_vocabulary_of_262k_do_not_spill(card):
+    x, gate_up = meta(3, 4096), meta(3, 8192)
+    logits, rows = meta(3, 262208, dtype=torch.float32), meta(3, dtype=torch.float32)
+    with recording(card) as launches:
+        KERNELS.gradients.swiglu(KERNELS.swiglu(gate_up, "gelu_tanh"), gate_up, "gelu_tanh")
+        for gate in (x, meta(3, 1)):
+            KERNELS.gradients.sigmoid_gate(KERNELS.sigmoid_gate(x, gate), x, gate)
+        KERNELS.route(meta(3, 512, dtype=torch.float32), 10, True)
+        experts = KERNELS.pack(KERNELS.quantize(meta(512, 2048, 4096), SCHEMES["w8a8"]))
+        KERNELS.gemm(x, experts, meta(513, dtype=torch.int32))
+        tokens = KERNELS.sample(logits, 1.0, rows.double()).tokens
+        KERNELS.gradients.score(rows, logits, 1.0, tokens)
+    check(launches, card)
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ if os.environ.get("QARL_KERNELS") != "triton":
     pytest.skip("QARL_KERNELS=triton is not set", allow_module_level=True)
 
 from qarl.kernels.batch import TokenBatch
-from qarl.kernels.cuda import tiling
+from qarl.kernels.cuda import attention, attention_gradient, tiling
 from qarl.kernels.cuda.launch import INTERPRETED
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.reference import ReferenceKernels
@@ -90,9 +90,9 @@ def test_hoppers_way_to_multiply_4_bit_codes_gives_amperes_bits(kernels, monkeyp
     assert same_bits(*results)
 
 
-def attention_case(kernels, cache_format):
+def attention_case(kernels, cache_format, window):
     """Gives a function that attends from runs of one sequence's tokens, and the reference's result for all."""
-    heads = AttentionHeads(2, 1, 32, 0.3, cache_format)
+    heads = AttentionHeads(2, 1, 32, 0.3, cache_format, window)
     qkv = torch.randn(CONTEXT, sum(heads.qkv_sizes)).bfloat16()
     rope = torch.rand(CONTEXT, heads.head_dim)
     pages = torch.randperm(pages_for(CONTEXT) + 1).tolist()
@@ -107,9 +107,13 @@ def attention_case(kernels, cache_format):
     return attend, attend([(0, CONTEXT)], reference, reference.new_cache(len(pages), heads))
 
 
-@pytest.mark.parametrize("cache_format", [BF16, INT8], ids=lambda each: each.name)
-def test_every_attention_tile_gives_the_same_bits(kernels, cache_format, monkeypatch):
-    attend, expected = attention_case(kernels, cache_format)
+@pytest.mark.parametrize(
+    ("cache_format", "window"),
+    [(BF16, None), (INT8, None), (BF16, 30), (INT8, 100)],
+    ids=["bf16", "int8", "bf16-window", "int8-window"],
+)
+def test_every_attention_tile_gives_the_same_bits(kernels, cache_format, window, monkeypatch):
+    attend, expected = attention_case(kernels, cache_format, window)
     # The empty segment moves the later tiles, so that some lie across a split's end.
     whole = attend([(0, 5), (5, 5), (5, CONTEXT)])
     torch.testing.assert_close(whole, expected, rtol=2e-2, atol=2e-2)
@@ -123,3 +127,28 @@ def test_every_attention_tile_gives_the_same_bits(kernels, cache_format, monkeyp
 
     monkeypatch.setattr(tiling, "ATTENTION_SPLIT", 128)
     assert not same_bits(attend([(140, CONTEXT)]), whole[140:]), "a split that moved should change bits"
+
+
+@pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's products can be counted")
+def test_a_window_bounds_the_products_for_a_token_whatever_its_context(kernels, monkeypatch):
+    heads = AttentionHeads(1, 1, 16, 0.3, window=20, rotary_dim=0)
+    dot = mock.Mock(side_effect=attention.dot)
+    for module in (attention, attention_gradient):
+        monkeypatch.setattr(module, "dot", dot)
+
+    def products(prompt, responses):
+        """Those of a decode step, and those of the backward."""
+        pages, rope = [0] * pages_for(prompt + 1), torch.empty(prompt + 1, 0)
+        segments = [Segment([0] * prompt, 0, prompt, pages)] + [Segment([0], prompt, prompt, pages)] * responses
+        qkv = torch.randn(prompt + responses, 48).bfloat16()
+        dot.reset_mock()
+        step = TokenBatch.of(segments[-1:], kernels.device)
+        kernels.attention(qkv[-1:], rope, step, kernels.new_cache(1, heads).zero_(), heads)
+        decoding = dot.call_count
+        batch = TokenBatch.of(segments, kernels.device, ((prompt, *[1] * responses),))
+        kernels.gradients.attention(qkv[:, :16], qkv, qkv[:, :16], rope, batch, heads)
+        return decoding, dot.call_count - decoding
+
+    short, long = products(128, 1), products(384, 3)
+    assert 0 < short[0] == long[0]
+    assert short[1] < long[1] < 3.5 * short[1]

@@ -7,6 +7,7 @@ import pytest
 import torch
 from backends import NAMES, same_bits, threads
 
+from qarl.errors import QarlError
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.backend import CpuKernels
 from qarl.kernels.heads import AttentionHeads
@@ -14,6 +15,14 @@ from qarl.quant.formats import BF16, INT8
 from qarl.records import Segment, pages_for
 
 PAGES = 32
+slow_if_interpreted = [pytest.mark.slow] if NAMES == ["triton"] else []
+
+
+def name_of(heads):
+    sizes = f"{heads.num_heads}-{heads.num_kv_heads}-{heads.head_dim}"
+    return f"{sizes}-{heads.cache_format.name}-window-{heads.window}-rotary-{heads.rotated_size}"
+
+
 shapes = pytest.mark.parametrize(
     "heads",
     [
@@ -23,8 +32,12 @@ shapes = pytest.mark.parametrize(
         AttentionHeads(4, 2, 6, 1.0),
         AttentionHeads(9, 3, 64, 0.125, INT8),
         AttentionHeads(5, 1, 22, 0.3, INT8),
+        AttentionHeads(2, 1, 96, 0.1, INT8, window=21, rotary_dim=72),
+        pytest.param(AttentionHeads(2, 2, 96, 0.1, window=32, rotary_dim=0), marks=slow_if_interpreted),
+        pytest.param(AttentionHeads(4, 1, 256, 0.06, window=7, rotary_dim=64), marks=slow_if_interpreted),
+        pytest.param(AttentionHeads(2, 1, 256, 0.06, INT8, rotary_dim=6), marks=slow_if_interpreted),
     ],
-    ids=lambda heads: f"{heads.num_heads}-{heads.num_kv_heads}-{heads.head_dim}-{heads.cache_format.name}",
+    ids=name_of,
 )
 
 
@@ -42,7 +55,7 @@ class Group:
         torch.manual_seed(0)
         self.heads, self.lengths = heads, [prompt, *responses]
         self.qkv = [torch.randn(length, sum(heads.qkv_sizes)).bfloat16() for length in self.lengths]
-        angles = torch.rand(prompt + max(responses), heads.head_dim // 2) * 6
+        angles = torch.rand(prompt + max(responses), heads.rotated_size // 2) * 6
         self.rope = torch.cat([angles.cos(), angles.sin()], dim=1)
 
     def place(self, seed):
@@ -65,6 +78,12 @@ class Group:
     def whole(self):
         return [(i, 0, length) for i, length in enumerate(self.lengths)]
 
+    def rotated(self, x):
+        size = self.heads.rotated_size
+        turn = torch.complex(*self.rope[: x.shape[1]].double().tensor_split(2, 1))
+        turned = torch.complex(*x[..., :size].tensor_split(2, -1)) * turn
+        return torch.cat([turned.real, turned.imag, x[..., size:]], -1)
+
     def in_float64(self, qkv):
         heads, (prompt, *responses) = self.heads, qkv.split(self.lengths)
         results = []
@@ -73,14 +92,13 @@ class Group:
             q, k, v = (
                 part.unflatten(1, (-1, heads.head_dim)).transpose(0, 1) for part in rows.split(heads.qkv_sizes, 1)
             )
-            turn = torch.complex(*self.rope[: len(rows)].double().chunk(2, 1))
-            q, k = (torch.complex(*part.chunk(2, -1)) * turn for part in (q, k))
-            q, k = (torch.cat([part.real, part.imag], -1) for part in (q, k))
+            q, k = self.rotated(q), self.rotated(k)
             q, k = (part + (part.bfloat16() - part).detach() for part in (q, k))
             if heads.cache_format is INT8:
                 k, v = through_int8(k), through_int8(v)
             k, v = (part.repeat_interleave(heads.num_heads // heads.num_kv_heads, 0) for part in (k, v))
-            scores = q @ k.mT * heads.scale + torch.full((len(rows), len(rows)), -torch.inf).triu(1)
+            hidden = torch.full((len(rows), len(rows)), -torch.inf)
+            scores = q @ k.mT * heads.scale + hidden.triu(1) + hidden.tril(-(heads.window or len(rows)))
             results.append((scores.softmax(-1) @ v).transpose(0, 1).flatten(1)[len(prompt) if results else 0 :])
         return torch.cat(results)
 
@@ -130,11 +148,50 @@ def test_where_the_shared_prompt_ends_changes_no_bit(kernels, heads):
 @shapes
 @pytest.mark.parametrize(
     ("prompt", "responses"),
-    [(9, [7]), pytest.param(21, [0, 270, 1, 30, *[2] * 8], marks=[pytest.mark.slow] if NAMES == ["triton"] else [])],
+    [(9, [7]), pytest.param(21, [0, 270, 1, 30, *[2] * 8], marks=slow_if_interpreted)],
     ids=["one", "many"],
 )
 def test_the_gradient_matches_autograd_in_float64(kernels, heads, prompt, responses):
     assert_gradient_matches(kernels, Group(heads, prompt, responses))
+
+
+@pytest.mark.parametrize("cache_format", [BF16, INT8], ids=lambda each: each.name)
+@pytest.mark.parametrize("window", [1, 16, 27])
+@pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # Triton's interpreter meets NaN.
+def test_no_key_before_the_window_is_read(kernels, cache_format, window):
+    group = Group(AttentionHeads(2, 1, 8, 0.3, cache_format, window), 37, [45])
+    group.place(0)
+    expected = group.run(kernels, nan_cache(kernels, group.heads), group.whole())[37:]
+    # The window starts within the prompt, at its end, and within the response. What lies before it stays NaN.
+    for start in (window // 2, window - 1, 40):
+        cache = nan_cache(kernels, group.heads)
+        first_seen = start + 1 - window
+        earlier = [(0, min(37 + first_seen, 37), 37), (1, max(first_seen, 0), start + 1)]
+        group.run(kernels, cache, earlier)
+        assert same_bits(group.run(kernels, cache, [(1, start, start + 1)]), expected[start : start + 1])
+        assert same_bits(group.run(kernels, cache, [(1, start, start + 5)]), expected[start : start + 5])
+
+
+def test_a_window_that_holds_the_whole_sequence_changes_no_bit(kernels):
+    results = []
+    for window in (None, 40):
+        group = Group(AttentionHeads(2, 1, 8, 0.3, window=window), 21, [19])
+        group.place(0)
+        results.append(group.run(kernels, nan_cache(kernels, group.heads), group.whole()))
+    assert same_bits(*results)
+
+
+def test_the_gradient_passes_through_a_scaled_rope_table(kernels):
+    """YaRN and LongRoPE scale the table, so that its transpose is no longer its inverse."""
+    group = Group(AttentionHeads(2, 1, 16, 0.1, rotary_dim=12), 9, [7])
+    group.rope *= 1.5
+    assert_gradient_matches(kernels, group)
+
+
+@pytest.mark.parametrize("wrong", [{"window": 0}, {"window": 2**31}, {"rotary_dim": 3}, {"rotary_dim": 10}])
+def test_a_window_or_a_rotated_size_that_cannot_be_is_refused(wrong):
+    with pytest.raises(QarlError, match=f"not {max(wrong.values())}"):
+        AttentionHeads(1, 1, 8, 1.0, **wrong)
 
 
 def test_the_forward_and_the_backward_see_the_int8_caches_rounded_keys_and_values(kernels):
@@ -189,11 +246,14 @@ def gradient_of_batch(kernels, groups):
     return kernels.gradients.attention(*inputs, batch, groups[0].heads), torch.cat(expected)
 
 
+@pytest.mark.parametrize("window", [None, 40, *(pytest.param(size, marks=slow_if_interpreted) for size in (2, 140))])
 @pytest.mark.parametrize(("on_hopper", "cache_format"), [(True, BF16), (False, INT8)], ids=["hopper", "ampere-int8"])
-def test_every_token_of_several_long_groups_has_autograds_gradient(kernels, monkeypatch, on_hopper, cache_format):
+def test_every_token_of_several_long_groups_has_autograds_gradient(
+    kernels, monkeypatch, on_hopper, cache_format, window
+):
     if kernels.name == "triton":  # Its blocks' sizes depend on the card.
         monkeypatch.setattr("qarl.kernels.cuda.attention_gradient._is_hopper", lambda: on_hopper)
-    heads = AttentionHeads(1, 1, 16, 0.25, cache_format)
+    heads = AttentionHeads(1, 1, 16, 0.25, cache_format, window)
     groups = [Group(heads, 150, [129, 0, 5]), Group(heads, 1, [3]), Group(heads, 64, [128])]
     ours, expected = gradient_of_batch(kernels, groups)
     for part, exact in zip(ours.cpu().split(heads.qkv_sizes, 1), expected.split(heads.qkv_sizes, 1), strict=True):

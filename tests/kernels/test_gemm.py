@@ -127,6 +127,16 @@ def test_each_expert_gives_its_rows_the_bits_of_a_dense_gemm(kernels, scheme):
         assert same_bits(grouped[start:end], dense)
 
 
+def test_rows_find_their_own_among_512_experts(kernels):
+    weights, x = uneven(512, 3, 8).bfloat16(), uneven(6, 8).bfloat16()
+    chosen = torch.tensor([0, 255, 256, 256, 300, 511])
+    offsets = torch.searchsorted(chosen, torch.arange(513), out_int32=True).to(kernels.device)
+    weight = packed(kernels, weights, SCHEMES["bf16"])
+    result = kernels.gemm(x.to(kernels.device), weight, offsets, dtype=torch.float32)
+    exact = (weights[chosen].double() @ x.double()[..., None])[..., 0]
+    torch.testing.assert_close(result.cpu().double(), exact, rtol=1e-4, atol=1e-4)
+
+
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_zero_rows_give_exact_zeros_and_a_nan_row_spoils_only_itself(kernels, scheme):
     x, weight = torch.randn(4, 64).bfloat16(), torch.randn(9, 64)

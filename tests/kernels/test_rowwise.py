@@ -1,9 +1,13 @@
-"""Norms, SwiGLU, routing and log-probs on every backend: against float64, and row by row."""
+"""Norms, gates, routing and log-probs on every backend: against float64, and row by row."""
+
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from backends import same_bits, threads
+
+from qarl.kernels.autograd import Ops
 
 widths = pytest.mark.parametrize("width", [1, 7, 50, 576])
 
@@ -31,8 +35,8 @@ def rows_are_independent(kernel, *inputs):
     return whole
 
 
-def close_in_bf16(result, exact):
-    torch.testing.assert_close(result.double(), exact, rtol=1 / 250, atol=1e-30)
+def close_in_bf16(result, exact, atol=1e-30):
+    torch.testing.assert_close(result.double(), exact, rtol=1 / 250, atol=atol)
 
 
 def gradient_is_close(ours, function, grad, *inputs):
@@ -55,19 +59,46 @@ def test_rms_norm(kernels, width):
 
 
 @widths
-def test_swiglu(kernels, width):
+@pytest.mark.parametrize(
+    ("activation", "function", "atol"),
+    # Far below zero, even float64 loses `1 + tanh`.
+    [("silu", F.silu, 1e-30), ("gelu_tanh", partial(F.gelu, approximate="tanh"), 1e-13)],
+    ids=["silu", "gelu_tanh"],
+)
+def test_swiglu(kernels, width, activation, function, atol):
     both, grad = (torch.randn(70, 2 * width) * 4).bfloat16(), torch.randn(70, width).bfloat16()
     both[:4, 0] = torch.tensor([-1e4, -90, 90, 1e4])
 
     def exact(both):
-        return F.silu(both[:, :width]) * both[:, width:]
+        return function(both[:, :width]) * both[:, width:]
 
-    close_in_bf16(*rows_are_independent(kernels.swiglu, *on(kernels, both)), exact(both.double()))
-    assert gradient_is_close([kernels.gradients.swiglu(*on(kernels, grad[4:], both[4:]))], exact, grad[4:], both[4:])
+    [result] = rows_are_independent(lambda both: kernels.swiglu(both, activation), *on(kernels, both))
+    close_in_bf16(result, exact(both.double()), atol)
+    for rows in (slice(4), slice(4, None)):
+        ours = kernels.gradients.swiglu(*on(kernels, grad[rows], both[rows]), activation)
+        assert gradient_is_close([ours], exact, grad[rows], both[rows])
+
+
+@pytest.mark.parametrize(("width", "gates"), [(1, 1), (7, 7), (50, 1), (1100, 1100), (1100, 1)])
+def test_sigmoid_gate(kernels, width, gates):
+    both, grad = (torch.randn(20, width + gates) * 4).bfloat16(), torch.randn(20, width).bfloat16()
+    both[:4, width] = torch.tensor([-1e4, -90, 90, 1e4])
+
+    def exact(both):
+        return both[:, :width] * both[:, width:].sigmoid()
+
+    def ours(both):
+        return Ops(kernels, None).sigmoid_gate(both[:, :width], both[:, width:])
+
+    close_in_bf16(*rows_are_independent(ours, *on(kernels, both)), exact(both.double()))
+    leaf = both.to(kernels.device, copy=True).requires_grad_()
+    ours(leaf).backward(*on(kernels, grad))
+    sizes = [width, gates]
+    assert gradient_is_close(leaf.grad.split(sizes, 1), lambda x, gate: x * gate.sigmoid(), grad, *both.split(sizes, 1))
 
 
 @pytest.mark.parametrize("renormalize", [False, True])
-@pytest.mark.parametrize(("experts", "top_k"), [(5, 3), (128, 8), (2, 2)])
+@pytest.mark.parametrize(("experts", "top_k"), [(5, 3), (128, 8), (2, 2), (512, 10)])
 def test_routing_takes_the_lowest_index_of_a_tie(kernels, experts, top_k, renormalize):
     logits, grad = torch.randint(-2, 3, (40, experts)).float(), torch.randn(40, top_k)
     chosen, weights = rows_are_independent(lambda x: kernels.route(x, top_k, renormalize), *on(kernels, logits))
@@ -99,7 +130,7 @@ def test_combine(kernels, width):
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.6, 0.01])
-@pytest.mark.parametrize("vocabulary", [3, 269, 49155])
+@pytest.mark.parametrize("vocabulary", [3, 269, 49155, pytest.param(262208, marks=pytest.mark.slow)])
 def test_log_probs_and_entropy(kernels, vocabulary, temperature):
     logits, grad = torch.randn(9, vocabulary) * 4 + 20, torch.randn(9)
     tokens = torch.randint(vocabulary, (9,))
@@ -115,9 +146,9 @@ def test_log_probs_and_entropy(kernels, vocabulary, temperature):
     )
 
 
-@pytest.mark.parametrize("vocabulary", [5, 4500])
-def test_a_draw_is_where_the_cumulative_probability_passes_the_uniform(kernels, vocabulary):
-    logits, uniforms = torch.randn(60, vocabulary) * 3, torch.rand(60, dtype=torch.float64)
+@pytest.mark.parametrize(("vocabulary", "rows"), [(5, 60), (4500, 60), pytest.param(262208, 9, marks=pytest.mark.slow)])
+def test_a_draw_is_where_the_cumulative_probability_passes_the_uniform(kernels, vocabulary, rows):
+    logits, uniforms = torch.randn(rows, vocabulary) * 3, torch.rand(rows, dtype=torch.float64)
     logits[:, [0, 2, -1]] = -torch.inf
     uniforms[0], uniforms[1] = 0, 1 - 2.0**-53
     tokens, logprobs, _ = rows_are_independent(lambda x, u: kernels.sample(x, 0.7, u), *on(kernels, logits, uniforms))

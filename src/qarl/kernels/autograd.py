@@ -10,6 +10,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from qarl.kernels.activations import ActivationName
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.delta import DeltaHeads, DeltaWeights, States
 from qarl.kernels.heads import AttentionHeads
@@ -162,11 +163,20 @@ class Ops:
 
         return apply(forward, backward, qkvz, gates)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        def backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor]:
-            return (self.kernels.gradients.swiglu(grad, gate_up),)
+    def swiglu(self, gate_up: Tensor, activation: ActivationName = "silu") -> Tensor:
+        def forward(gate_up: Tensor) -> Tensor:
+            return self.kernels.swiglu(gate_up, activation)
 
-        return compute_again(apply(self.kernels.swiglu, backward, gate_up), self.kernels.swiglu)
+        def backward(grad: Tensor, gate_up: Tensor) -> tuple[Tensor]:
+            return (self.kernels.gradients.swiglu(grad, gate_up, activation),)
+
+        return compute_again(apply(forward, backward, gate_up), forward)
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """See `Kernels.sigmoid_gate`."""
+        forward = self.kernels.sigmoid_gate
+        result = apply(forward, self.kernels.gradients.sigmoid_gate, x.contiguous(), gate.contiguous())
+        return compute_again(result, forward)
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """Each token's experts, and their weights. Only the weights have a gradient."""

@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from qarl.kernels.activations import ActivationName
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cache import INT8_CACHE
 from qarl.kernels.heads import AttentionHeads
@@ -14,6 +15,10 @@ from qarl.quant.formats import INT8, dequantize, quantize
 
 # How many queries' attention is differentiated at once. It keeps memory linear in the sequence length.
 _QUERY_CHUNK = 256
+_ACTIVATIONS: dict[ActivationName, Callable[[Tensor], Tensor]] = {
+    "silu": F.silu,
+    "gelu_tanh": partial(F.gelu, approximate="tanh"),
+}
 
 
 class Gradients:
@@ -39,13 +44,19 @@ class Gradients:
 
         return _differentiate(forward, grad, x, weight)
 
-    def swiglu(self, grad: Tensor, gate_up: Tensor) -> Tensor:
+    def swiglu(self, grad: Tensor, gate_up: Tensor, activation: ActivationName = "silu") -> Tensor:
         size = grad.shape[-1]
 
         def forward(gate_up: Tensor) -> Tensor:
-            return F.silu(gate_up[:, :size]) * gate_up[:, size:]
+            return _ACTIVATIONS[activation](gate_up[:, :size]) * gate_up[:, size:]
 
         return _differentiate(forward, grad, gate_up)[0]
+
+    def sigmoid_gate(self, grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor, ...]:
+        def forward(x: Tensor, gate: Tensor) -> Tensor:
+            return x * gate.float().sigmoid()
+
+        return _differentiate(forward, grad, x, gate)
 
     def route(self, grad: Tensor, logits: Tensor, experts: Tensor, renormalize: bool) -> Tensor:
         def forward(logits: Tensor) -> Tensor:
@@ -94,14 +105,14 @@ class Gradients:
         grad = grad.to(self.dtype).unflatten(1, (-1, heads.head_dim)).transpose(0, 1)[None]
 
         total = torch.zeros_like(inputs, dtype=torch.float32)
-        for queries, keys, mask in _query_chunks(batch):
+        for queries, keys, mask in _query_chunks(batch, heads.most_keys):
             q = inputs[:, :num_heads, queries]
             kv = inputs[:, num_heads:, keys]
             grad_q, grad_kv = _differentiate(partial(_attend, heads, mask), grad[:, :, queries], q, kv)
             total[:, :num_heads, queries] = grad_q
             total[:, num_heads:].index_add_(2, keys, grad_kv.float())
 
-        # The backward of a rotation is the opposite rotation.
+        # The backward of RoPE is its transpose. With a scaled table, that is not its inverse.
         total = total[0].transpose(0, 1)
         unrotated = _rotate(total[:, :num_rotated], angles, -1)
         return torch.cat([unrotated, total[:, num_rotated:]], dim=1).flatten(1)
@@ -120,16 +131,17 @@ def _attend(heads: AttentionHeads, mask: Tensor, q: Tensor, kv: Tensor) -> Tenso
 
 
 def _rotate(x: Tensor, angles: Tensor, direction: int) -> Tensor:
-    first, second = x.chunk(2, dim=-1)
-    cos, sin = angles.chunk(2, dim=-1)
+    half = angles.shape[-1] // 2
+    first, second, unturned = x.tensor_split([half, 2 * half], dim=-1)
+    cos, sin = angles.tensor_split(2, dim=-1)
     sin = sin * direction
-    return torch.cat([first * cos - second * sin, second * cos + first * sin], dim=-1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin, unturned], dim=-1)
 
 
-def _query_chunks(batch: TokenBatch) -> Iterator[tuple[slice, Tensor, Tensor]]:
+def _query_chunks(batch: TokenBatch, most_keys: int) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """Runs of queries, the indices of the keys that any of them sees, and the mask of which sees which."""
     indices = torch.arange(len(batch.tokens), device=batch.tokens.device)
-    segments = batch.layout[:, 2]
+    positions, _, segments = batch.layout.unbind(1)
     group_end = 0
     for lengths in batch.groups:
         group_start = group_end
@@ -143,7 +155,11 @@ def _query_chunks(batch: TokenBatch) -> Iterator[tuple[slice, Tensor, Tensor]]:
             queries = slice(start, min(start + _QUERY_CHUNK, group_end))
             # Responses that end before this chunk are seen by none of its queries.
             segment_start = max(each for each in segment_starts if each <= start)
-            prompt_keys = indices[group_start : min(prompt_end, segment_start)]
-            keys = torch.cat([prompt_keys, indices[segment_start : queries.stop]])
+            # No window reaches further back than that of the chunk's first query, or of a response's first.
+            first_prompt_key = max(group_start, min(start, prompt_end) + 1 - most_keys)
+            first_own_key = max(segment_start, start + 1 - most_keys)
+            prompt_keys = indices[first_prompt_key : min(prompt_end, segment_start)]
+            keys = torch.cat([prompt_keys, indices[first_own_key : queries.stop]])
             same_sequence = (keys < prompt_end) | (segments[keys] == segments[queries, None])
-            yield queries, keys, same_sequence & (keys <= indices[queries, None])
+            distances = positions[queries, None] - positions[keys]
+            yield queries, keys, same_sequence & (distances >= 0) & (distances < most_keys)

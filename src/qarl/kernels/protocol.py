@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol
 import torch
 from torch import Tensor
 
+from qarl.kernels.activations import ActivationName
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.delta import DeltaKernels
 from qarl.kernels.gradients import Gradients
@@ -147,17 +148,20 @@ class Kernels(Protocol):
         """One layer's keys and values, unwritten. Its layout is the backend's own, also for `heads.cache_format`."""
 
     def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
-        """Rotate queries and keys, write keys and values to the cache, and attend to each token's prefix.
+        """Rotate queries and keys, write keys and values to the cache, and attend to each token's window.
 
-        `qkv` and the result are bf16. `rope` is fp32 [positions, head_dim]: cosines, then sines.
+        `qkv` and the result are bf16. `rope` is fp32 [positions, heads.rotated_size]: cosines, then sines.
         Every key and value is read back from the cache, so a token sees its own rounded too.
         """
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         """From fp32 rows and an fp32 weight to bf16."""
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
-        """`silu(gate) * up`, where they are the halves of each bf16 row."""
+    def swiglu(self, gate_up: Tensor, activation: ActivationName = "silu") -> Tensor:
+        """`activation(gate) * up`, where they are the halves of each bf16 row."""
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        """`x * sigmoid(gate)`, all in bf16. `gate` has the shape of `x`, or one value for each row."""
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         """Each fp32 row's best experts (int64, best first, lowest index on a tie) and their fp32 softmax weights."""

@@ -9,6 +9,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from qarl.kernels.activations import GELU_CUBIC, GELU_LINEAR, ActivationName
 from qarl.kernels.arithmetic import exp, log, sqrt, tree_sum
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cache import INT8_CACHE, codes_and_scales, new_plain_cache
@@ -104,8 +105,8 @@ class ReferenceKernels:
         _write_cache(cache, slots, torch.cat([k, v], dim=1), heads)
         results = []
         for query, position, table in zip(q.float(), positions.tolist(), batch.tables[segments], strict=True):
-            prefix = _read_cache(cache, _prefix_slots(position, table), heads)
-            keys, values = prefix.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=1).chunk(2, dim=1)
+            seen = _read_cache(cache, _seen_slots(position, table, heads.most_keys), heads)
+            keys, values = seen.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=1).chunk(2, dim=1)
             scores = tree_sum(keys * query, -1)
             weights = exp((scores - scores.amax(0)) * heads.scale)[..., None]
             results.append(tree_sum(weights * values, 0) / tree_sum(weights, 0))
@@ -116,9 +117,13 @@ class ReferenceKernels:
         rms = sqrt(mean_square + eps)
         return (x / rms[:, None] * weight).bfloat16()
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def swiglu(self, gate_up: Tensor, activation: ActivationName = "silu") -> Tensor:
         gate, up = gate_up.float().chunk(2, dim=1)
-        return (gate / (1 + exp(-gate)) * up).bfloat16()
+        sigmoid_input = {"silu": gate, "gelu_tanh": gate * (GELU_LINEAR + GELU_CUBIC * (gate * gate))}[activation]
+        return (gate / (1 + exp(-sigmoid_input)) * up).bfloat16()
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        return (x.float() / (1 + exp(-gate.float()))).bfloat16()
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
         experts = logits.argsort(dim=1, descending=True, stable=True)[:, :top_k].contiguous()
@@ -147,12 +152,12 @@ class ReferenceKernels:
         return self.score(logits, temperature, (running <= targets[:, None]).sum(1))
 
 
-def _prefix_slots(position: int, table: Tensor) -> Tensor:
-    """The cache slots of a sequence's tokens, up to and including `position`."""
+def _seen_slots(position: int, table: Tensor, most_keys: int) -> Tensor:
+    """The cache slots of a sequence's last `most_keys` tokens, up to and including `position`."""
     prompt_length, pages = table[0], table[1:]
     # A response starts a new page, which leaves a gap after the prompt.
     gap = -prompt_length % PAGE_SIZE
-    positions = torch.arange(position + 1)
+    positions = torch.arange(max(0, position + 1 - most_keys), position + 1)
     places = torch.where(positions < prompt_length, positions, positions + gap)
     return pages[places // PAGE_SIZE] * PAGE_SIZE + places % PAGE_SIZE
 
@@ -190,6 +195,7 @@ def _multiply(x: Tensor, codes: Tensor, scales: Tensor, integer: bool) -> Tensor
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    a, b = x.float().chunk(2, dim=-1)
-    cos, sin = angles[:, None].chunk(2, dim=-1)
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).bfloat16()
+    half = angles.shape[-1] // 2
+    a, b, unturned = x.float().tensor_split([half, 2 * half], dim=-1)
+    cos, sin = angles[:, None].tensor_split(2, dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, unturned], dim=-1).bfloat16()

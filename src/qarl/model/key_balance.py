@@ -30,13 +30,16 @@ def probes(hidden_size: int, device: torch.device) -> Tensor:
 def balancing_multipliers(probed_qkv: Tensor, heads: AttentionHeads) -> Tensor:
     """What to multiply each token's queries, keys and values by, from those of the probes. Nothing here is a sum."""
     _, keys, _ = probed_qkv.float().split(heads.qkv_sizes, dim=1)
-    # RoPE mixes each channel of a head's first half with one of its second half, so such a pair shares a factor.
-    by_pair = keys.unflatten(1, (heads.num_kv_heads, 2, -1))
-    sizes = by_pair.abs().amax(dim=(0, 2))
+    channel_sizes = keys.unflatten(1, (heads.num_kv_heads, heads.head_dim)).abs().amax(dim=0)
+    # RoPE mixes each channel of the rotated part's first half with one of its second, so such a pair shares a factor.
+    half = heads.rotated_size // 2
+    first, second, unturned = channel_sizes.tensor_split([half, 2 * half], dim=1)
+    pair_sizes = torch.maximum(first, second)
+    sizes = torch.cat([pair_sizes, pair_sizes, unturned], dim=1)
     typical_size = sizes.median(dim=1, keepdim=True).values
     ratios = (sizes / typical_size).nan_to_num(1.0).clamp(_SMALLEST_FACTOR, _LARGEST_FACTOR)
 
-    key_factors = _nearest_power_of_two(ratios).repeat(1, 2)
+    key_factors = _nearest_power_of_two(ratios)
     query_factors = key_factors.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=0)
     multipliers = torch.cat([query_factors, 1 / key_factors, torch.ones_like(key_factors)])
     return multipliers.flatten().bfloat16()

@@ -9,12 +9,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, bfloat16, float32, int32, int64
 
+from qarl.kernels.activations import ActivationName
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu import native
 from qarl.kernels.cpu.gradients import CpuGradients
 from qarl.kernels.cpu.lm_head import SparseHeadBackward
 from qarl.kernels.cpu.memory import empty
-from qarl.kernels.cpu.native import FORMATS, address
+from qarl.kernels.cpu.native import ACTIVATIONS, FORMATS, address
 from qarl.kernels.cpu.products import IntegerBackward
 from qarl.kernels.cpu.recorder import CpuRecorder
 from qarl.kernels.heads import AttentionHeads
@@ -22,7 +23,7 @@ from qarl.kernels.lm_head import DenseHeadBackward
 from qarl.kernels.products import DequantizedBackward
 from qarl.kernels.protocol import GemmBackward, HeadBackward, PackedWeight, Recorder, Scores
 from qarl.kernels.settings import BackwardName
-from qarl.quant.formats import BF16, INT4, INT8, QuantizedWeight, Scheme
+from qarl.quant.formats import BF16, INT4, QuantizedWeight, Scheme
 
 
 class CpuKernels:
@@ -135,18 +136,19 @@ class CpuKernels:
         return DenseHeadBackward(self, weight, temperature)
 
     def new_cache(self, pages: int, heads: AttentionHeads) -> Tensor:
-        page_words = self._native.int8_page_words if heads.cache_format is INT8 else self._native.page_words
-        return torch.empty(pages, heads.num_kv_heads, 2 * page_words(heads.head_dim), dtype=bfloat16)
+        page_words = self._native.page_words(heads.head_dim, FORMATS[heads.cache_format])
+        return torch.empty(pages, heads.num_kv_heads, 2 * page_words, dtype=bfloat16)
 
     def attention(self, qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads: AttentionHeads) -> Tensor:
+        if rope.shape[1] != heads.rotated_size:
+            raise TypeError(f"a RoPE table of shape {tuple(rope.shape)} cannot turn {heads.rotated_size} channels")
         tokens = qkv.shape[0]
         out = empty(tokens, heads.num_heads * heads.head_dim, dtype=bfloat16)
-        kernel = self._native.int8_attention if heads.cache_format is INT8 else self._native.attention
-        kernel(
+        self._native.attention(
             address(qkv, bfloat16), tokens, heads.num_heads, heads.num_kv_heads, heads.head_dim,
-            address(rope, float32), heads.scale,
+            address(rope, float32), heads.rotated_size, heads.scale, heads.most_keys,
             batch.layout.data_ptr(), batch.tables.data_ptr(), batch.tables.shape[1],
-            cache.data_ptr(), out.data_ptr(),
+            FORMATS[heads.cache_format], cache.data_ptr(), out.data_ptr(),
         )  # fmt: skip
         return out
 
@@ -156,11 +158,21 @@ class CpuKernels:
         self._native.rms_norm(address(x, float32), address(weight, float32), rows, width, eps, out.data_ptr())
         return out
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:
+    def swiglu(self, gate_up: Tensor, activation: ActivationName = "silu") -> Tensor:
         rows = gate_up.shape[0]
         size = gate_up.shape[1] // 2
         out = empty(rows, size, dtype=bfloat16)
-        self._native.swiglu(address(gate_up, bfloat16), rows, size, out.data_ptr())
+        self._native.swiglu(address(gate_up, bfloat16), rows, size, ACTIVATIONS[activation], out.data_ptr())
+        return out
+
+    def sigmoid_gate(self, x: Tensor, gate: Tensor) -> Tensor:
+        rows, width = x.shape
+        if gate.shape not in (x.shape, (rows, 1)):
+            raise TypeError(f"a gate of shape {tuple(gate.shape)} cannot meet values of shape {tuple(x.shape)}")
+        out = empty(rows, width, dtype=bfloat16)
+        self._native.sigmoid_gate(
+            address(x, bfloat16), address(gate, bfloat16), rows, width, gate.shape[1], out.data_ptr()
+        )
         return out
 
     def route(self, logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:

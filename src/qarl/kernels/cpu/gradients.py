@@ -6,13 +6,13 @@ from types import ModuleType
 import torch
 from torch import Tensor, bfloat16, float32
 
+from qarl.kernels.activations import ActivationName
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.memory import empty
-from qarl.kernels.cpu.native import address
+from qarl.kernels.cpu.native import ACTIVATIONS, FORMATS, address
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.settings import BackwardName
-from qarl.quant.formats import INT8
 
 _ROWS_PER_BLOCK = 64
 
@@ -43,10 +43,21 @@ class CpuGradients(Gradients):
         )  # fmt: skip
         return grad_x, partial.sum(0)
 
-    def swiglu(self, grad: Tensor, gate_up: Tensor) -> Tensor:
+    def swiglu(self, grad: Tensor, gate_up: Tensor, activation: ActivationName = "silu") -> Tensor:
         out = empty(*gate_up.shape, dtype=bfloat16)
-        self._native.swiglu_gradient(address(grad, bfloat16), address(gate_up, bfloat16), *grad.shape, out.data_ptr())
+        self._native.swiglu_gradient(
+            address(grad, bfloat16), address(gate_up, bfloat16), *grad.shape, ACTIVATIONS[activation], out.data_ptr()
+        )
         return out
+
+    def sigmoid_gate(self, grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor, ...]:
+        grad_x = empty(*x.shape, dtype=bfloat16)
+        grad_gate = empty(*gate.shape, dtype=bfloat16)
+        self._native.sigmoid_gate_gradient(
+            address(grad, bfloat16), address(x, bfloat16), address(gate, bfloat16), *x.shape, gate.shape[1],
+            grad_x.data_ptr(), grad_gate.data_ptr(),
+        )  # fmt: skip
+        return grad_x, grad_gate
 
     def attention(
         self, grad: Tensor, qkv: Tensor, attended: Tensor, rope: Tensor, batch: TokenBatch, heads: AttentionHeads
@@ -64,10 +75,9 @@ class CpuGradients(Gradients):
                 end += length
         segments = torch.tensor(spans, dtype=torch.int32)
         out = empty(*qkv.shape, dtype=bfloat16)
-        is_int8 = heads.cache_format is INT8
-        kernel = self._native.int8_attention_gradient if is_int8 else self._native.attention_gradient
-        kernel(
+        self._native.attention_gradient(
             address(grad, bfloat16), address(qkv, bfloat16), heads.num_heads, heads.num_kv_heads, heads.head_dim,
-            address(rope, float32), heads.scale, segments.data_ptr(), len(spans), out.data_ptr(),
+            address(rope, float32), heads.rotated_size, heads.scale, heads.most_keys, FORMATS[heads.cache_format],
+            segments.data_ptr(), len(spans), out.data_ptr(),
         )  # fmt: skip
         return out

@@ -13,6 +13,7 @@ from qarl.quant.formats import BF16, FP8, INT4, INT8
 
 # As in csrc/kernels.h.
 FORMATS = {BF16: 0, INT8: 1, INT4: 2, FP8: 3}
+ACTIVATIONS = {"silu": 0, "gelu_tanh": 1}
 
 _AVX2 = {"avx2", "fma"}
 _AVX512_VNNI = _AVX2 | {"avx512bw", "avx512dq", "avx512vl", "avx512vnni"}

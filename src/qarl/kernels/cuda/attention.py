@@ -5,7 +5,8 @@ wherever its pages lie, and a split into blocks. A split's softmax runs over its
 merged in order. Either one program does all that for a tile of queries or, to fill the card while decoding, splits have
 programs of their own and a second kernel merges them.
 
-Keys that lie after a query multiply its sums by exactly 1 and add exactly 0, so its neighbours change none of its bits.
+Keys that lie after a query, or before its window, multiply its sums by exactly 1 and add exactly 0. So its neighbours
+change none of its bits, and blocks that no query of a tile sees are skipped.
 
 Tiles are computed transposed, as in the GEMM: keys and values are the left operand, widened in registers if they are
 int8, and the few queries of a decode step are the narrow right one.
@@ -24,6 +25,7 @@ from qarl.kernels.cuda import tiling
 from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
 from qarl.kernels.cuda.quantize import int8_codes, int8_scale
+from qarl.kernels.cuda.rotary import channel_pairs, rotate
 from qarl.kernels.cuda.widening import BF16_UNIT, side_by_side, widen_byte
 from qarl.kernels.heads import AttentionHeads
 from qarl.quant.formats import INT8
@@ -50,7 +52,8 @@ def attention(qkv: Tensor, rope: Tensor, batch: TokenBatch, cache: Tensor, heads
     num_rows = tokens * (heads.num_heads + 2 * heads.num_kv_heads)
     launch(
         _rotate, (tiles(num_rows, rows),), qkv, rope, batch.layout, queries, cache, scales, tokens,
-        QUERIES=heads.num_heads, KEYS=heads.num_kv_heads, SIZE=heads.head_dim, ROWS=rows, COLUMNS=columns, num_warps=8,
+        QUERIES=heads.num_heads, KEYS=heads.num_kv_heads, SIZE=heads.head_dim, ROTATED=heads.rotated_size, ROWS=rows,
+        COLUMNS=columns, num_warps=8,
     )  # fmt: skip
     return _attend_to_cache(queries, batch, cache, scales, heads)
 
@@ -62,6 +65,9 @@ def _attend_to_cache(
     tokens = len(queries)
     segments, table_width = batch.tables.shape
     splits = tiles((table_width - 1) * PAGE_SIZE, tiling.ATTENTION_SPLIT)
+    if heads.window is not None:
+        # The most splits that one token's window can touch.
+        splits = min(splits, 1 + tiles(heads.window - 1, tiling.ATTENTION_SPLIT))
     tile = tiling.attention_tile(tokens, segments, splits)
     sharing = heads.num_heads // heads.num_kv_heads
     rows = max(tile.rows, power_of_two(sharing))
@@ -82,7 +88,13 @@ def _attend_to_cache(
         query_tiles = tiles(tokens, rows // sharing) + segments - 1
         grid = (query_tiles * heads.num_kv_heads, 1)
 
-    shape = {"QUERIES": heads.num_heads, "SIZE": heads.head_dim, "SPLIT": tiling.ATTENTION_SPLIT, "COLUMNS": columns}
+    shape = {
+        "QUERIES": heads.num_heads,
+        "SIZE": heads.head_dim,
+        "WINDOW": heads.window,
+        "SPLIT": tiling.ATTENTION_SPLIT,
+        "COLUMNS": columns,
+    }
     launch(
         _attend, grid, queries, cache, scales, batch.layout, batch.tables, totals, tops, masses, out, tokens,
         table_width, splits, heads.scale * math.log2(math.e), **shape, KEYS=heads.num_kv_heads, ROWS=rows,
@@ -98,43 +110,42 @@ def _attend_to_cache(
 @triton.jit(do_not_specialize=["tokens"])
 def _rotate(
     qkv, rope, layout, queries, cache, scales, tokens, QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr,
-    ROWS: tl.constexpr, COLUMNS: tl.constexpr,
+    ROTATED: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
     """A row is one head of one token. Queries go to `queries`, and keys and values to the cache.
 
     With `scales`, the cache holds int8 codes.
     """
-    HALF: tl.constexpr = SIZE // 2
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.arange(0, COLUMNS)[None, :]
     token, head = row // (QUERIES + 2 * KEYS), row % (QUERIES + 2 * KEYS)
-    inside = (token < tokens) & (column < HALF)
+    inside = (token < tokens) & (column < SIZE // 2)
     position = tl.load(layout + token * 3, token < tokens, other=0).to(tl.int64)
     slot = tl.load(layout + token * 3 + 1, token < tokens, other=0).to(tl.int64)
 
-    source, angles = qkv + row * SIZE + column, rope + position * SIZE + column
-    a, b = widen(tl.load(source, inside, other=0)), widen(tl.load(source + HALF, inside, other=0))
-    cos, sin = tl.load(angles, inside, other=0), tl.load(angles + HALF, inside, other=0)
-    is_value = head >= QUERIES + KEYS
-    first, second = narrow(tl.where(is_value, a, a * cos - b * sin)), narrow(tl.where(is_value, b, b * cos + a * sin))
+    first_channel, second_channel = channel_pairs(column, SIZE, ROTATED)
+    first = widen(tl.load(qkv + row * SIZE + first_channel, inside, other=0))
+    second = widen(tl.load(qkv + row * SIZE + second_channel, inside, other=0))
+    first, second = rotate(first, second, rope, position, column, head >= QUERIES + KEYS, ROTATED)
+    first, second = narrow(first), narrow(second)
 
     query, cached = queries + (token * QUERIES + head) * SIZE, cache + (slot * 2 * KEYS + head - QUERIES) * SIZE
-    tl.store(query + column, first, inside & (head < QUERIES))
-    tl.store(query + column + HALF, second, inside & (head < QUERIES))
+    tl.store(query + first_channel, first, inside & (head < QUERIES))
+    tl.store(query + second_channel, second, inside & (head < QUERIES))
     if scales is not None:
         scale = int8_scale(widen(first), widen(second))
         tl.store(scales + slot * 2 * KEYS + head - QUERIES, narrow(scale), (token < tokens) & (head >= QUERIES))
         first = int8_codes(widen(first), scale)
         second = int8_codes(widen(second), scale)
-    tl.store(cached + column, first, inside & (head >= QUERIES))
-    tl.store(cached + column + HALF, second, inside & (head >= QUERIES))
+    tl.store(cached + first_channel, first, inside & (head >= QUERIES))
+    tl.store(cached + second_channel, second, inside & (head >= QUERIES))
 
 
 @triton.jit(do_not_specialize=["tokens", "table_width", "splits"])
 def _attend(
     queries, cache, scales, layout, tables, totals, tops, masses, out, tokens, table_width, splits, scale,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr, ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr, BLOCK: tl.constexpr, SPREAD: tl.constexpr,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr, SPLIT: tl.constexpr,
+    ROWS: tl.constexpr, COLUMNS: tl.constexpr, BLOCK: tl.constexpr, SPREAD: tl.constexpr,
 ):  # fmt: skip
     """A tile is up to SPAN tokens of one segment, with all the query heads that share one key head."""
     SHARING: tl.constexpr = QUERIES // KEYS
@@ -151,8 +162,13 @@ def _attend(
     token = leader + row // SHARING
     in_span = (token // SPAN == leader // SPAN) & (token < tokens)
     has_row = tl.load(layout + token * 3 + 2, in_span, other=-1) == segment
-    position = tl.load(layout + leader * 3) + row // SHARING
+    leader_position = tl.load(layout + leader * 3)
+    position = leader_position + row // SHARING
+    first = _window_start(leader_position, WINDOW)
     last = tl.max(tl.where(has_row, position, 0))
+    if WINDOW is not None:
+        # Spare rows stand in for the last token. Otherwise they might see no key, and divide by zero.
+        position = tl.minimum(position, last)
 
     channel = tl.arange(0, COLUMNS)[:, None]
     if scales is not None:
@@ -164,14 +180,16 @@ def _attend(
     table = tables + segment * table_width
 
     top, mass, total = _nothing_seen((1, ROWS), (COLUMNS, ROWS))
-    for split in range(tl.program_id(1), last // SPLIT + 1, tl.num_programs(1)):
+    for split in range(first // SPLIT + tl.program_id(1), last // SPLIT + 1, tl.num_programs(1)):
         start = (tl.cast(split, tl.int64) * SPLIT).to(tl.int32)
         end = tl.minimum(start + SPLIT, last + 1)
+        if WINDOW is not None:
+            start = tl.maximum(start, first)
         split_top, split_mass, split_total = _attend_split(
-            query, position, cache, scales, table, key_head, start, end, scale, KEYS, SIZE, BLOCK
+            query, position, cache, scales, table, key_head, start, end, scale, KEYS, SIZE, WINDOW, BLOCK
         )
         if SPREAD:
-            at = head * splits + split
+            at = head * splits + (split - first // SPLIT)
             tl.store(tops + at, split_top, has_row)
             tl.store(masses + at, split_mass, has_row)
             tl.store(totals + at * SIZE + channel, split_total, inside)
@@ -184,7 +202,7 @@ def _attend(
 @triton.jit
 def _attend_split(
     query, position, cache, scales, table, key_head, start, end, scale, KEYS: tl.constexpr, SIZE: tl.constexpr,
-    BLOCK: tl.constexpr,
+    WINDOW: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Over the keys from `start` to `end`: each query's top score, its weights' sum and its weighted sum of values."""
     COLUMNS: tl.constexpr = query.shape[0]
@@ -194,21 +212,23 @@ def _attend_split(
     column = tl.arange(0, COLUMNS // PER_LOAD)
     has_column = column < WIDTH
     prompt = tl.load(table)
-    seen = start + tl.arange(0, BLOCK)
+    # Blocks lie at fixed positions too, wherever a window starts.
+    first_block = start if WINDOW is None else start - start % BLOCK
+    seen = first_block + tl.arange(0, BLOCK)
     if scales is not None:
-        next_scales = _load_scales(scales, table, prompt, key_head, seen, end, KEYS)
+        next_scales = _load_scales(scales, table, prompt, key_head, seen, start, end, KEYS, WINDOW)
 
     top, masses, total = _nothing_seen((BLOCK, ROWS), (COLUMNS // PER_LOAD, ROWS))
     # An int8 cache's even channels are summed in `total`, and its odd ones here.
     odd_total = total
-    for block in range(start, end, BLOCK):
+    for block in range(first_block, end, BLOCK):
         seen = block + tl.arange(0, BLOCK)
-        written = seen < end
-        key_at = _find_keys(table, prompt, key_head, seen, end, KEYS)
+        is_read = _is_between(seen, start, end, WINDOW)
+        key_at = _find_keys(table, prompt, key_head, seen, is_read, KEYS)
         keys_at = key_at[:, None] * WIDTH + column[None, :]
         values_at = (key_at[None, :] + KEYS) * WIDTH + column[:, None]
-        keys = tl.load(cache + keys_at, written[:, None] & has_column[None, :], other=0)
-        values = tl.load(cache + values_at, written[None, :] & has_column[:, None], other=0)
+        keys = tl.load(cache + keys_at, is_read[:, None] & has_column[None, :], other=0)
+        values = tl.load(cache + values_at, is_read[None, :] & has_column[:, None], other=0)
         multiplier = scale
         if scales is not None:
             # bf16 holds every code exactly. The scales go onto the scores and the weights.
@@ -216,10 +236,13 @@ def _attend_split(
             multiplier = scale * BF16_UNIT * widen(next_scales[0])
             value_scale = BF16_UNIT * widen(next_scales[1])
             # Triton loads keys and values ahead, but not anything as small as these.
-            next_scales = _load_scales(scales, table, prompt, key_head, seen + BLOCK, end, KEYS)
+            next_scales = _load_scales(scales, table, prompt, key_head, seen + BLOCK, start, end, KEYS, WINDOW)
 
         scores = dot(keys, query, tl.full((BLOCK, ROWS), 0, tl.float32)) * multiplier
-        scores = tl.where(seen[:, None] <= position, scores, float("-inf"))
+        is_visible = seen[:, None] <= position
+        if WINDOW is not None:
+            is_visible &= seen[:, None] > position - WINDOW
+        scores = tl.where(is_visible, scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 0, keep_dims=True))
         fade = tl.exp2(top - new_top)
         weights = tl.exp2(scores - new_top)
@@ -238,34 +261,49 @@ def _attend_split(
 
 
 @triton.jit
-def _find_keys(table, prompt, key_head, position, end, KEYS: tl.constexpr):
-    """The cache's row for the key at each position before `end`. Its value lies KEYS rows further."""
+def _window_start(position, WINDOW: tl.constexpr):
+    """The first position whose key a token sees."""
+    return 0 if WINDOW is None else tl.maximum(position + 1 - WINDOW, 0)
+
+
+@triton.jit
+def _is_between(position, start, end, WINDOW: tl.constexpr):
+    """Only with a window can a block begin before `start`."""
+    return position < end if WINDOW is None else (position >= start) & (position < end)
+
+
+@triton.jit
+def _find_keys(table, prompt, key_head, position, is_read, KEYS: tl.constexpr):
+    """The cache's row for the key at each position that is read. Its value lies KEYS rows further."""
     # A response starts a new page.
     gap = (_PAGE - prompt % _PAGE) % _PAGE
     stored = tl.where(position < prompt, position, position + gap).to(tl.uint32)
-    page = tl.load(table + 1 + stored // _PAGE, position < end, other=0)
+    page = tl.load(table + 1 + stored // _PAGE, is_read, other=0)
     return (page.to(tl.int64) * _PAGE + stored % _PAGE) * (2 * KEYS) + key_head
 
 
 @triton.jit
-def _load_scales(scales, table, prompt, key_head, position, end, KEYS: tl.constexpr):
+def _load_scales(scales, table, prompt, key_head, position, start, end, KEYS: tl.constexpr, WINDOW: tl.constexpr):
     """A column of the keys' scales, and one of the values'."""
     position = position[:, None]
-    at = scales + _find_keys(table, prompt, key_head, position, end, KEYS)
-    return tl.load(at, position < end, other=0), tl.load(at + KEYS, position < end, other=0)
+    is_read = _is_between(position, start, end, WINDOW)
+    at = scales + _find_keys(table, prompt, key_head, position, is_read, KEYS)
+    return tl.load(at, is_read, other=0), tl.load(at + KEYS, is_read, other=0)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge_splits(
-    totals, tops, masses, layout, out, splits, QUERIES: tl.constexpr, SIZE: tl.constexpr, SPLIT: tl.constexpr,
-    COLUMNS: tl.constexpr,
+    totals, tops, masses, layout, out, splits, QUERIES: tl.constexpr, SIZE: tl.constexpr, WINDOW: tl.constexpr,
+    SPLIT: tl.constexpr, COLUMNS: tl.constexpr,
 ):  # fmt: skip
-    """A program has one head of one token."""
+    """A program has one head of one token. Splits are numbered from the first that the token sees."""
     token = tl.program_id(0).to(tl.int64)
     head = token * QUERIES + tl.program_id(1)
     channel = tl.arange(0, COLUMNS)[:, None]
     top, mass, total = _nothing_seen((1, 1), (COLUMNS, 1))
-    for split in tl.range(tl.load(layout + token * 3) // SPLIT + 1, loop_unroll_factor=4):
+    position = tl.load(layout + token * 3)
+    num_splits = position // SPLIT + 1 - _window_start(position, WINDOW) // SPLIT
+    for split in tl.range(num_splits, loop_unroll_factor=4):
         at = head * splits + split
         split_total = tl.load(totals + at * SIZE + channel, channel < SIZE, other=0)
         top, mass, total = _merge(top, mass, total, tl.load(tops + at), tl.load(masses + at), split_total)

@@ -77,6 +77,7 @@ class TritonKernels:
     attention = staticmethod(attention.attention)
     rms_norm = staticmethod(rowwise.rms_norm)
     swiglu = staticmethod(rowwise.swiglu)
+    sigmoid_gate = staticmethod(rowwise.sigmoid_gate)
     route = staticmethod(rowwise.route)
     combine = staticmethod(rowwise.combine)
     score = staticmethod(logits.score)

@@ -5,11 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from qarl.kernels.activations import ActivationName
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cuda import rowwise
 from qarl.kernels.cuda.attention_gradient import attention_gradient
 from qarl.kernels.cuda.launch import BLOCK, launch, row_tile, tiles, warps_for
 from qarl.kernels.cuda.numerics import narrow, widen
+from qarl.kernels.cuda.rowwise import sigmoid_input, times_sigmoid
 from qarl.kernels.gradients import Gradients
 from qarl.kernels.heads import AttentionHeads
 
@@ -34,13 +36,27 @@ class TritonGradients(Gradients):
         )  # fmt: skip
         return grad_x, parts.sum(0)
 
-    def swiglu(self, grad: Tensor, gate_up: Tensor) -> Tensor:
+    def swiglu(self, grad: Tensor, gate_up: Tensor, activation: ActivationName = "silu") -> Tensor:
         count, width = grad.shape
         rows, columns = row_tile(width, _ELEMENTWISE_COLUMNS)
         out = gate_up.new_empty(gate_up.shape)
         grid = tiles(count, rows), tiles(width, columns)
-        launch(_swiglu_gradient, grid, grad, gate_up, out, count, WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=8)
+        launch(
+            _swiglu_gradient, grid, grad, gate_up, out, count, WIDTH=width, ACTIVATION=activation, ROWS=rows,
+            COLUMNS=columns, num_warps=8,
+        )  # fmt: skip
         return out
+
+    def sigmoid_gate(self, grad: Tensor, x: Tensor, gate: Tensor) -> tuple[Tensor, ...]:
+        count, width = x.shape
+        rows, columns = row_tile(width)
+        grad_x = x.new_empty(x.shape)
+        grad_gate = gate.new_empty(gate.shape)
+        launch(
+            _sigmoid_gate_gradient, (tiles(count, rows),), grad, x, gate, grad_x, grad_gate, count, WIDTH=width,
+            ONE_GATE=gate.shape[1] == 1, ROWS=rows, COLUMNS=columns, num_warps=warps_for(columns),
+        )  # fmt: skip
+        return grad_x, grad_gate
 
     def dispatch(self, grad: Tensor, places: Tensor) -> Tensor:
         ones = torch.ones_like(places, dtype=torch.float32)
@@ -100,17 +116,39 @@ def _rms_norm_gradient(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _swiglu_gradient(grads, gate_up, out, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _swiglu_gradient(
+    grads, gate_up, out, count, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     at_gate, inside = row * (2 * WIDTH) + column, (row < count) & (column < WIDTH)
     grad = widen(tl.load(grads + row * WIDTH + column, inside, other=0))
     gate = widen(tl.load(gate_up + at_gate, inside, other=0))
     up = widen(tl.load(gate_up + at_gate + WIDTH, inside, other=0))
-    sigmoid = 1 / (1 + tl.exp(tl.minimum(-gate, 87.0)))
-    silu = gate * sigmoid
-    tl.store(out + at_gate, narrow(grad * up * (sigmoid + silu * (1 - sigmoid))), inside)
-    tl.store(out + at_gate + WIDTH, narrow(grad * silu), inside)
+    z, slope = sigmoid_input(gate, ACTIVATION)
+    sigmoid = times_sigmoid(1.0, z)
+    activated = gate * sigmoid
+    tl.store(out + at_gate, narrow(grad * up * (sigmoid + activated * (1 - sigmoid) * slope)), inside)
+    tl.store(out + at_gate + WIDTH, narrow(grad * activated), inside)
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sigmoid_gate_gradient(
+    grads, values, gates, grad_x, grad_gates, count, WIDTH: tl.constexpr, ONE_GATE: tl.constexpr, ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.arange(0, COLUMNS)[None, :]
+    at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+    gate = tl.load(gates + row, row < count, other=0) if ONE_GATE else tl.load(gates + at, inside, other=0)
+    sigmoid = times_sigmoid(1.0, widen(gate))
+    passed = widen(tl.load(grads + at, inside, other=0)) * sigmoid
+    grad_gate = passed * widen(tl.load(values + at, inside, other=0)) * (1 - sigmoid)
+    tl.store(grad_x + at, narrow(passed), inside)
+    if ONE_GATE:
+        tl.store(grad_gates + row, narrow(tl.sum(grad_gate, 1, keep_dims=True)), row < count)
+    else:
+        tl.store(grad_gates + at, narrow(grad_gate), inside)
 
 
 @triton.jit(do_not_specialize=["count"])

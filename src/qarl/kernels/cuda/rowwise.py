@@ -1,14 +1,17 @@
-"""Norms, SwiGLU, and the routing and combining of experts. A tile's shape depends on the width alone."""
+"""Norms, gates, and the routing and combining of experts. A tile's shape depends on the width alone."""
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
+from qarl.kernels.activations import GELU_CUBIC, GELU_LINEAR, ActivationName
 from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles, warps_for
 from qarl.kernels.cuda.numerics import narrow, widen
 
 _ELEMENTWISE_COLUMNS = 1024
+_GELU_LINEAR = tl.constexpr(GELU_LINEAR)
+_GELU_CUBIC = tl.constexpr(GELU_CUBIC)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -32,22 +35,65 @@ def _rms_norm(values, weight, out, count, eps, WIDTH: tl.constexpr, ROWS: tl.con
     tl.store(out + at, narrow(x / size * tl.load(weight + column, column < WIDTH, other=0)), inside)
 
 
-def swiglu(gate_up: Tensor) -> Tensor:
+def swiglu(gate_up: Tensor, activation: ActivationName = "silu") -> Tensor:
     count, width = len(gate_up), gate_up.shape[1] // 2
     out = gate_up.new_empty(count, width)
     rows, columns = row_tile(width, _ELEMENTWISE_COLUMNS)
     grid = tiles(count, rows), tiles(width, columns)
-    launch(_swiglu, grid, gate_up, out, count, WIDTH=width, ROWS=rows, COLUMNS=columns, num_warps=8)
+    launch(
+        _swiglu, grid, gate_up, out, count, WIDTH=width, ACTIVATION=activation, ROWS=rows, COLUMNS=columns, num_warps=8
+    )
     return out
 
 
 @triton.jit(do_not_specialize=["count"])
-def _swiglu(gate_up, out, count, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _swiglu(
+    gate_up, out, count, WIDTH: tl.constexpr, ACTIVATION: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
     gates, inside = gate_up + row * (2 * WIDTH) + column, (row < count) & (column < WIDTH)
     gate, up = widen(tl.load(gates, inside, other=0)), widen(tl.load(gates + WIDTH, inside, other=0))
-    tl.store(out + row * WIDTH + column, narrow(gate / (1 + tl.exp(tl.minimum(-gate, 87.0))) * up), inside)
+    z, _ = sigmoid_input(gate, ACTIVATION)
+    tl.store(out + row * WIDTH + column, narrow(times_sigmoid(gate, z) * up), inside)
+
+
+@triton.jit
+def sigmoid_input(x, ACTIVATION: tl.constexpr):
+    """The `z` of activations.py, and its derivative."""
+    if ACTIVATION == "gelu_tanh":
+        bend = x * x * _GELU_CUBIC
+        return x * (bend + _GELU_LINEAR), 3 * bend + _GELU_LINEAR
+    else:
+        return x, 1.0
+
+
+@triton.jit
+def times_sigmoid(x, z):
+    return x / (1 + tl.exp(tl.minimum(-z, 87.0)))
+
+
+def sigmoid_gate(x: Tensor, gate: Tensor) -> Tensor:
+    count, width = x.shape
+    out = x.new_empty(count, width)
+    rows, columns = row_tile(width, _ELEMENTWISE_COLUMNS)
+    launch(
+        _sigmoid_gate, (tiles(count, rows), tiles(width, columns)), x, gate, out, count, WIDTH=width,
+        ONE_GATE=gate.shape[1] == 1, ROWS=rows, COLUMNS=columns, num_warps=8,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit(do_not_specialize=["count"])
+def _sigmoid_gate(
+    values, gates, out, count, WIDTH: tl.constexpr, ONE_GATE: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+):
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    column = tl.program_id(1).to(tl.int64) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    at, inside = row * WIDTH + column, (row < count) & (column < WIDTH)
+    x = widen(tl.load(values + at, inside, other=0))
+    gate = tl.load(gates + row, row < count, other=0) if ONE_GATE else tl.load(gates + at, inside, other=0)
+    tl.store(out + at, narrow(times_sigmoid(x, widen(gate))), inside)
 
 
 def route(logits: Tensor, top_k: int, renormalize: bool) -> tuple[Tensor, Tensor]:
