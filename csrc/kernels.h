@@ -83,6 +83,38 @@ void add_sparse_weight_gradient(const float* grad, int64_t rows, int64_t capacit
                                 const int32_t* columns, const float* values, const float* x, int64_t width,
                                 int64_t vocabulary, float* out);
 
+// delta.cpp. kernels/delta.py describes the weights, `States` and `Trace`, and kernels/batch.py the spans.
+// `convolved`, `updates` and `checkpoints` may be null. One head's state is `delta_state_size` floats.
+void delta_mix(const bf16* qkvz, const float* gates, int64_t tokens, int64_t key_heads, int64_t value_heads,
+               int64_t key_dim, int64_t value_dim, int64_t conv_size, const float* taps, const float* a_log,
+               const float* dt_bias, const int32_t* layout, const int32_t* spans, int64_t segments, bf16* tails,
+               float* mixed, float* factors, float* convolved);
+int64_t delta_state_size(int64_t key_dim, int64_t value_dim);
+void delta_scan(const float* mixed, const float* factors, int64_t tokens, int64_t key_heads, int64_t value_heads,
+                int64_t key_dim, int64_t value_dim, const int32_t* spans, int64_t segments, float* states,
+                float* outputs, float* updates, float* checkpoints);
+void gated_norm(const float* outputs, const bf16* qkvz, int64_t tokens, int64_t qkvz_size, int64_t heads, int64_t dim,
+                const float* weight, float eps, bf16* out);
+
+// delta_scan_gradient.cpp. kernels/delta_gradient.py describes the runs. `sums` has a state for each run of responses.
+// `grad_heads` gets the gradients of q, k and v for each token and value head, and `grad_logs` those of log(factors).
+void delta_scan_gradient(const float* grad_outputs, const float* mixed, const float* factors, int64_t tokens,
+                         int64_t key_heads, int64_t value_heads, int64_t key_dim, int64_t value_dim,
+                         const int32_t* spans, const int32_t* run_table, int64_t response_runs, int64_t runs,
+                         const float* states, const float* outputs, const float* updates, const float* checkpoints,
+                         float* sums, float* grad_heads, float* grad_logs);
+
+// delta_gradient.cpp. The first and the last each write their own columns of `grad_qkvz`, and a partial sum of their
+// weight's gradient for each of `blocks` runs of rows. The second replaces `convolved` by its gradient.
+void gated_norm_gradient(const bf16* grad, const float* outputs, const bf16* qkvz, int64_t tokens, int64_t qkvz_size,
+                         int64_t heads, int64_t dim, const float* weight, float eps, float* grad_outputs,
+                         bf16* grad_qkvz, int64_t blocks, float* grad_weight);
+void delta_activation_gradient(const float* grad_heads, int64_t tokens, int64_t key_heads, int64_t value_heads,
+                               int64_t key_dim, int64_t value_dim, float* convolved);
+void convolution_gradient(const float* grad, const bf16* qkvz, int64_t tokens, int64_t qkvz_size, int64_t width,
+                          int64_t conv_size, const float* taps, const int32_t* layout, const int32_t* spans,
+                          const int32_t* followers, bf16* grad_qkvz, int64_t blocks, float* grad_taps);
+
 template <class F>
 void for_each_kernel(F f) {
   f("quantize", quantize);
@@ -111,6 +143,14 @@ void for_each_kernel(F f) {
   f("thin_softmax_gradient", thin_softmax_gradient);
   f("sparse_input_gradient", sparse_input_gradient);
   f("add_sparse_weight_gradient", add_sparse_weight_gradient);
+  f("delta_mix", delta_mix);
+  f("delta_state_size", delta_state_size);
+  f("delta_scan", delta_scan);
+  f("gated_norm", gated_norm);
+  f("delta_scan_gradient", delta_scan_gradient);
+  f("gated_norm_gradient", gated_norm_gradient);
+  f("delta_activation_gradient", delta_activation_gradient);
+  f("convolution_gradient", convolution_gradient);
 }
 
 }  // namespace qarl

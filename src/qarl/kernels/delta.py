@@ -13,9 +13,11 @@ Every backend takes these steps token by token in fp32, also in prefill and trai
 other bits than decoding does.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
@@ -79,9 +81,43 @@ class States:
     tails: Tensor
     """bf16 [slots, conv_size - 1, qkv_size]: the convolution's latest inputs."""
 
+    @staticmethod
+    def new(num_slots: int, heads: DeltaHeads, head_shape: tuple[int, ...], device: torch.device) -> "States":
+        recurrent = torch.empty(num_slots, heads.num_value_heads, *head_shape, dtype=torch.float32, device=device)
+        tails = torch.empty(num_slots, heads.conv_size - 1, heads.qkv_size, dtype=torch.bfloat16, device=device)
+        return States(recurrent, tails)
+
     @property
     def nbytes(self) -> int:
         return self.recurrent.nbytes + self.tails.nbytes
+
+
+class Trace(NamedTuple):
+    """What a fast backend's forward writes on its way, in fp32. The last three are made only for the backward."""
+
+    mixed: Tensor
+    """[tokens, qkv_size]: q, k and v as the recurrence takes them."""
+    factors: Tensor
+    """[tokens, 2 * value heads]: beta and then the decay."""
+    outputs: Tensor
+    """[tokens, value_size]: `q @ S`."""
+    convolved: Tensor | None = None
+    """[tokens, qkv_size], before the SiLU."""
+    updates: Tensor | None = None
+    """[tokens, value_size]."""
+    checkpoints: Tensor | None = None
+    """The state after every `CHECKPOINT_TOKENS`th row of the batch, whichever segment that is in."""
+
+    @staticmethod
+    def new(
+        tokens: int, states: States, heads: DeltaHeads, for_backward: bool, empty: Callable[..., Tensor]
+    ) -> "Trace":
+        widths = [heads.qkv_size, 2 * heads.num_value_heads, heads.value_size]
+        shapes: list[tuple[int, ...]] = [(tokens, width) for width in widths]
+        if for_backward:
+            shapes += [(tokens, heads.qkv_size), (tokens, heads.value_size)]
+            shapes += [(tokens // CHECKPOINT_TOKENS, *states.recurrent.shape[1:])]
+        return Trace(*(empty(*shape) for shape in shapes))
 
 
 class DeltaGradients(NamedTuple):

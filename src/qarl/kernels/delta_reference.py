@@ -16,9 +16,7 @@ Slots = Tensor | dict[int, Tensor]
 
 class ReferenceDelta:
     def new_states(self, num_slots: int, heads: DeltaHeads) -> States:
-        recurrent = torch.empty(num_slots, heads.num_value_heads, heads.key_dim, heads.value_dim)
-        tails = torch.empty(num_slots, heads.conv_size - 1, heads.qkv_size, dtype=torch.bfloat16)
-        return States(recurrent, tails)
+        return States.new(num_slots, heads, (heads.key_dim, heads.value_dim), torch.device("cpu"))
 
     def forward(
         self, qkvz: Tensor, gates: Tensor, weights: DeltaWeights, batch: TokenBatch, states: States, heads: DeltaHeads

@@ -12,6 +12,7 @@ from torch import Tensor, bfloat16, float32, int32, int64
 from qarl.kernels.activations import ActivationName
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu import native
+from qarl.kernels.cpu.delta import CpuDelta
 from qarl.kernels.cpu.gradients import CpuGradients
 from qarl.kernels.cpu.lm_head import SparseHeadBackward
 from qarl.kernels.cpu.memory import empty
@@ -37,6 +38,7 @@ class CpuKernels:
         self._panel = self._native.panel_width()
         has_bf16_products = self.instruction_set == "avx512"
         self.gradients = CpuGradients(self._native, bfloat16 if has_bf16_products else float32, backward)
+        self.delta = CpuDelta(self._native)
 
     def free_memory(self) -> int | None:
         return None

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from qarl.kernels.cache import new_plain_cache
 from qarl.kernels.cuda import attention, gemm, logits, nibbles, rowwise
+from qarl.kernels.cuda.delta_backend import TritonDelta
 from qarl.kernels.cuda.gradients import TritonGradients
 from qarl.kernels.cuda.graphs import GraphRecorder
 from qarl.kernels.cuda.products import GroupedBackward
@@ -30,6 +31,7 @@ class TritonKernels:
         if self._on_gpu:
             self.instruction_set = "sm_{}{}".format(*torch.cuda.get_device_capability(device))
         self.gradients = TritonGradients(torch.bfloat16) if backward == "auto" else Gradients(torch.bfloat16)
+        self.delta = TritonDelta(device)
 
     def free_memory(self) -> int | None:
         if not self._on_gpu:
