@@ -2,6 +2,7 @@
 #pragma once
 
 #include "quantize.h"
+#include "softmax.h"
 #include "vec.h"
 
 namespace qarl {
@@ -47,10 +48,9 @@ inline void copy_widened(const bf16* from, int64_t size, float* to) {
 
 // One head's key or value as the int8 cache holds it: writes the codes, and returns their scale.
 inline bf16 quantize_head(const float* row, int64_t head_dim, int8_t* codes) {
-  const float divisor = largest_code(kInt8);
-  bf16 scale;
-  quantize_row(row, head_dim, kInt8, head_dim, &divisor, 1, (uint8_t*)codes, &scale);
-  return scale;
+  float scale = scale_for(absolute_max(row, head_dim), largest_code(kInt8));
+  encode_int8(row, head_dim, scale, (uint8_t*)codes);
+  return to_bf16(scale);
 }
 
 // RoPE, or with `direction` -1 its transpose.
@@ -66,19 +66,6 @@ QARL_INLINE void rotate(const T* x, Angles angles, float direction, int64_t head
   for_vectors(head_dim - angles.size, [&](int64_t i, int n) QARL_LAMBDA {
     store(out + angles.size + i, load(x + angles.size + i, n), n);
   });
-}
-
-// Turns scores into weights that are not yet normalised, and returns their sum. It works in whole vectors.
-inline float exponentiate(float* scores, int64_t length, float scale) {
-  F32 tops = splat(-INFINITY), sum{};
-  for_vectors(length, [&](int64_t i, int n) QARL_LAMBDA { tops = max(tops, first(load(scores + i), n, -INFINITY)); });
-  float top = lane_max(tops);
-  for_vectors(length, [&](int64_t i, int n) QARL_LAMBDA {
-    F32 weight = first(exp((load(scores + i) - top) * scale), n, 0.f);
-    store(scores + i, weight);
-    sum += weight;
-  });
-  return lane_sum(sum);
 }
 
 }  // namespace qarl

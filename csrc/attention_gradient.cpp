@@ -67,26 +67,6 @@ void round_to_int8(float* row, int64_t size) {
   for (int64_t d = 0; d < size; d++) row[d] = codes[d] * scale;
 }
 
-// Scores become probabilities, and their gradients become those of the scores. Outside `begin` to `end` both are zero.
-void through_softmax(float* scores, float* grads, int64_t begin, int64_t end, int64_t length, float scale) {
-  float *seen_scores = scores + begin, *seen_grads = grads + begin;
-  float inverse = 1.f / exponentiate(seen_scores, end - begin, scale);
-  F32 along{};
-  for_vectors(end - begin, [&](int64_t i, int n) QARL_LAMBDA {
-    along = fma(load(seen_scores + i), first(load(seen_grads + i), n, 0.f), along);
-  });
-  float shared = lane_sum(along) * inverse;
-  for_vectors(end - begin, [&](int64_t i, int) QARL_LAMBDA {
-    F32 probability = load(seen_scores + i) * inverse;
-    store(seen_scores + i, probability);
-    store(seen_grads + i, probability * (load(seen_grads + i) - shared) * scale);
-  });
-  for (float* row : {scores, grads}) {
-    std::fill(row, row + begin, 0.f);
-    std::fill(row + end, row + length, 0.f);
-  }
-}
-
 struct Job {
   const bf16 *grad, *qkv;
   int64_t heads, kv_heads, head_dim;

@@ -5,7 +5,7 @@ import random
 import psutil
 import pytest
 import torch
-from backends import NAMES, same_bits, threads
+from backends import NAMES, make, same_bits, threads
 
 from qarl.errors import QarlError
 from qarl.kernels.batch import TokenBatch
@@ -114,6 +114,22 @@ def test_attention_matches_float64(kernels, heads, prompt):
     group.place(0)
     result = group.run(kernels, nan_cache(kernels, heads), group.whole())
     torch.testing.assert_close(result.double(), group.in_float64(torch.cat(group.qkv).double()), rtol=8e-3, atol=8e-3)
+
+
+@shapes
+def test_vnni_without_bf16_gives_the_bits_of_avx2_both_ways(kernels, heads):
+    if not kernels.instruction_set.endswith("vnni"):
+        pytest.skip("only these sets promise it")
+    group = Group(heads, 67, [70, 3])
+    group.place(0)
+    batch = group.batch(group.whole(), "cpu")
+    grad = torch.randn(sum(group.lengths), heads.num_heads * heads.head_dim).bfloat16()
+    results = []
+    for each in (kernels, make("avx2")):
+        attended = group.run(each, nan_cache(each, heads), group.whole())
+        gradient = each.gradients.attention(grad, torch.cat(group.qkv), attended, group.rope, batch, heads)
+        results.append(torch.cat([attended, gradient], 1))
+    assert same_bits(*results)
 
 
 @shapes
