@@ -202,7 +202,7 @@ def _gradient_from_states(
 ):  # fmt: skip
     """Scan 3."""
     SLOT: tl.constexpr = VALUE_HEADS * KEY_DIM * VALUE_DIM
-    first_row, length, state_from, _, _ = load_span(spans, tl.program_id(0))
+    first_row, length, state_from, _state_to, _kind = load_span(spans, tl.program_id(0))
     head, key, value, is_key, is_value = _tile(VALUE_HEADS, KEY_DIM, VALUE_DIM, HEADS, KEYS, VALUES)
     at_state = (head * KEY_DIM + key) * VALUE_DIM + value
     state = _load_state(states + at_state, state_from, is_key & is_value, SLOT)
@@ -233,7 +233,7 @@ def _add_key_gradient(
     head, key, value, is_key, is_value = _tile(VALUE_HEADS, KEY_DIM, VALUE_DIM, HEADS, KEYS, VALUES)
     at_state = (head * KEY_DIM + key) * VALUE_DIM + value
     for segment in range(first_segment, end_segment):
-        first_row, length, _, _, _ = load_span(spans, segment)
+        first_row, length, _state_from, _state_to, _kind = load_span(spans, segment)
         grad = _add_up(sums + at_state, first_sum, end_sum, is_key & is_value, SLOT)
         for step in tl.range(length, num_stages=_STAGES):
             row = first_row + length - 1 - step
