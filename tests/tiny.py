@@ -28,6 +28,15 @@ _GRANITE = {
     "attention_multiplier": 0.2,
     "logits_scaling": 1.5,
 }
+_QWEN3_5 = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "rope_parameters": {"rope_theta": 300.0, "partial_rotary_factor": 0.25, "mrope_section": [2, 1, 1]},
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 24,
+}
 FAMILIES = {
     "llama": {
         "tie_word_embeddings": True,
@@ -46,6 +55,26 @@ FAMILIES = {
         "shared_intermediate_size": 64,
         "mamba_n_heads": 2,
     },
+    "olmo2": {},
+    "gemma3_text": {
+        "tie_word_embeddings": True,
+        "head_dim": 32,
+        "query_pre_attn_scalar": 48,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "sliding_window": 11,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+            "full_attention": {"rope_type": "linear", "factor": 8.0, "rope_theta": 5000.0},
+        },
+    },
+    "qwen3_5_text": {**_QWEN3_5, "tie_word_embeddings": True},
+    "qwen3_5_moe_text": {
+        **_QWEN3_5,
+        "num_experts": 5,
+        "num_experts_per_tok": 3,
+        "moe_intermediate_size": 32,
+        "shared_expert_intermediate_size": 64,
+    },
 }
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
@@ -61,6 +90,10 @@ def make_model(family, tied_routers=False, **changes):
         for name, value in model.named_parameters():
             if value.ndim == 1:
                 value += 0.2 * torch.randn_like(value)
+            if name.endswith("A_log"):
+                value -= 4  # At transformers' starting values, a state is forgotten within a token or two.
+            if name.endswith("conv1d.weight"):
+                value.normal_(0, 0.5)
             if name.endswith(("mlp.gate.weight", "router.weight")):
                 value.normal_(0, 0.3)
                 if tied_routers:
@@ -85,7 +118,7 @@ def save(folder, family, **changes):
 
 
 def transformers_logprobs(model, prompt_ids, token_ids, temperature=1.0):
-    logits = model(torch.tensor([prompt_ids + token_ids])).logits[0, len(prompt_ids) - 1 : -1]
+    logits = model(torch.tensor([prompt_ids + token_ids]), use_cache=False).logits[0, len(prompt_ids) - 1 : -1]
     return (logits.float() / temperature).log_softmax(-1).gather(1, torch.tensor(token_ids)[:, None])[:, 0]
 
 

@@ -7,34 +7,46 @@ PROMPT, RESPONSE = tiny.random_ids(8), tiny.random_ids(120, seed=1)
 
 
 def save_with_outliers(folder, family, **changes):
-    """Every GEMM's input has channels 32 times as large as the rest. The weights that read them make up for it."""
-    model = tiny.make_model(family, **changes)
-    config = model.config
-    heads_per_value = config.num_attention_heads // config.num_key_value_heads
-    with torch.no_grad():
-        for layer in model.model.layers:
-            attention = layer.self_attn
-            mlp = layer.block_sparse_moe if family == "granitemoe" else layer.mlp
-            layer.input_layernorm.weight[3] *= 32
-            for projection in (attention.q_proj, attention.k_proj, attention.v_proj):
-                projection.weight[:, 3] /= 32
-            for value in attention.v_proj.parameters():
-                value[5] *= 32
-            attention.o_proj.weight[:, 5 : heads_per_value * attention.head_dim : attention.head_dim] /= 32
+    """Every GEMM's input has channels 32 times as large as the rest. The weights that read them make up for it.
 
-            layer.post_attention_layernorm.weight[7] *= 32
-            for name, value in mlp.named_parameters():
-                if name.endswith(("down_proj", "down_proj.weight")):
-                    value[..., -1] /= 32
-                elif value.ndim > 1:
-                    value[..., 7] /= 32
-                if name.endswith(("up_proj", "up_proj.weight")):
-                    value[..., -1, :] *= 32
-                if name.endswith("up_proj.bias"):
-                    value[-1] *= 32
+    OLMo 2 has no norm before its projections, so there only the inputs of o_proj and down_proj have such channels.
+    """
+    model = tiny.make_model(family, **changes).requires_grad_(False)
+    norm_offset = 1 if family.startswith(("gemma3", "qwen3_5")) else 0
+    for layer in model.model.layers:
+        mlp = layer.block_sparse_moe if family == "granitemoe" else layer.mlp
+        if hasattr(layer, "linear_attn"):
+            mixer = layer.linear_attn
+            mixer.norm.weight[5] *= 32
+            mixer.out_proj.weight[:, 5 :: mixer.head_v_dim] /= 32
+        else:
+            mixer = layer.self_attn
+            for value in mixer.v_proj.parameters():
+                value[5] *= 32
+            mixer.o_proj.weight[:, 5 : mixer.num_key_value_groups * mixer.head_dim : mixer.head_dim] /= 32
+
+        for name, value in mlp.named_parameters():
+            if name.endswith(("down_proj", "down_proj.weight")):
+                value[..., -1] /= 32
+            if name.endswith(("up_proj", "up_proj.weight")):
+                value[..., -1, :] *= 32
+            if name.endswith("up_proj.bias"):
+                value[-1] *= 32
+
+        if family != "olmo2":
+            enlarge_channel(layer.input_layernorm, norm_offset, mixer, 3)
+            mlp_norm = getattr(layer, "pre_feedforward_layernorm", layer.post_attention_layernorm)
+            enlarge_channel(mlp_norm, norm_offset, mlp, 7)
     model.save_pretrained(folder)
     tiny.make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def enlarge_channel(norm, norm_offset, reader, channel):
+    norm.weight[channel] = (32 * (norm_offset + norm.weight[channel]) - norm_offset).bfloat16()
+    for name, value in reader.named_parameters():
+        if value.ndim > 1 and not any(part in name for part in ("o_proj", "out_proj", "down_proj", "conv1d")):
+            value[..., channel] /= 32
 
 
 def logprobs(policy):

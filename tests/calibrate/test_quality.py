@@ -12,7 +12,7 @@ from learn.bench import Bench, assert_same_gradient
 
 import qarl
 from qarl.calibrate.feedback import round_with_feedback
-from qarl.calibrate.smoothing import smoothing_factors
+from qarl.calibrate.smoothing import exact_exponents, smoothing_factors
 from qarl.model.calibration import INPUT_FACTORS, OFFSETS
 from qarl.quant.formats import SCALE_RULES, SCHEMES, dequantize, quantize, quantize_with_offsets
 
@@ -21,7 +21,18 @@ BIASED_LLAMA = ("llama", {"attention_bias": True, "mlp_bias": True})
 
 
 @pytest.mark.parametrize(
-    ("family", "scheme"), [("qwen2", "w8a8"), ("qwen2", "w4a16"), ("qwen3_moe", "w8a8"), ("granitemoe", "w4a8")]
+    ("family", "scheme"),
+    [
+        ("qwen2", "w8a8"),
+        ("qwen2", "w4a16"),
+        ("qwen3_moe", "w8a8"),
+        ("granitemoe", "w4a8"),
+        ("olmo2", "w8a8"),
+        ("gemma3_text", "w8a8"),
+        ("qwen3_5_text", "w8a8"),
+        ("qwen3_5_text", "w4a16"),
+        ("qwen3_5_moe_text", "w4a8"),
+    ],
 )
 def test_a_calibrated_policy_is_nearer_to_transformers(tiny_model, outlier_model, family, scheme):
     path = tiny_model(family) if scheme == "w4a16" else outlier_model(family)
@@ -39,7 +50,10 @@ def test_a_calibrated_policy_is_nearer_to_transformers(tiny_model, outlier_model
 
 
 @pytest.mark.parametrize("lora_rank", [0, 2])
-@pytest.mark.parametrize(("family", "changes"), [BIASED_LLAMA, ("qwen3", {}), ("granitemoe", {})])
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [BIASED_LLAMA, ("qwen3", {}), ("granitemoe", {}), ("olmo2", {}), ("gemma3_text", {}), ("qwen3_5_moe_text", {})],
+)
 def test_factors_change_neither_the_outputs_nor_the_gradient(outlier_model, family, changes, lora_rank):
     """A bf16 learner has the sampler's factors and no codes, so it must compute what an uncalibrated one does."""
     settings = {"learner": "bf16", "objective": "grpo", "lora_rank": lora_rank, "backward": "float"}
@@ -97,6 +111,14 @@ def test_factors_that_would_not_help_on_held_out_inputs_are_not_used():
     uneven = even * torch.where(torch.arange(96) == 5, 1000, 1)
     assert smoothing_factors(weight, uneven, uneven, SCHEMES["w8a8"], torch.arange(96))[5] > 1
     assert (smoothing_factors(weight, uneven, even, SCHEMES["w8a8"], torch.arange(96)) == 1).all()
+
+
+def test_a_norm_of_one_plus_weight_takes_only_factors_that_leave_its_weight_on_a_grid_as_fine():
+    weight = torch.tensor([31.0, 0.0, 0.0123, -0.875])
+    allowed = exact_exponents(weight, offset=1.0)
+    exponents = [torch.arange(-8, 9)[channel].tolist() for channel in allowed.T]
+    # 32 / 64 - 1 is exact. So is 1 / 2 - 1, but a step away from 0 would be lost in it.
+    assert exponents == [[0, 1, 2, 3, 4, 5], [0], [0], [-4, -3, -2, -1, 0]]
 
 
 def test_an_expert_that_saw_no_token_is_rounded_plainly(outlier_model):

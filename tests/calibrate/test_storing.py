@@ -80,8 +80,8 @@ def test_a_run_keeps_its_codes_on_another_machine(outlier_model, tmp_path, monke
     last = export(run, tmp_path / "last", "--format", "compressed-tensors", "--checkpoint", "last")
     assert (final / "model.safetensors").read_bytes() == (last / "model.safetensors").read_bytes()
     exported, weights = load_file(final / "model.safetensors"), learner.state.sampler_model().weights
-    for name, norm in weights.norms.items():
-        assert torch.equal(exported[f"{name}.weight"].float(), norm.weight)
+    for name, weight in weights.small_weights.items():
+        assert torch.equal(exported[name].float(), weight)
     for linear in weights.linears.values():
         codes = weights.kernels.unpack(linear.weight).unscaled().cpu()
         for name, outputs in linear.outputs.items():

@@ -84,7 +84,7 @@ def assert_holds(theirs, ours):
             assert torch.equal(held[f"{name}weight_scale"][rows].float(), weight.scales.float()), name
         if linear.bias is not None:
             assert torch.equal(held[f"{name}bias"].float(), linear.bias), name
-    assert all(torch.equal(held[f"{norm.name}.weight"].float(), norm.weight) for norm in ours.weights.norms.values())
+    assert all(torch.equal(held[name].float(), weight) for name, weight in ours.weights.small_weights.items())
     assert torch.equal(held["model.embed_tokens.weight"][: ours.config.vocab_size], ours.weights.embedding)
 
 

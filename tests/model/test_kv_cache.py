@@ -29,7 +29,15 @@ def give_outlier_keys(attention):
     head_dim = attention.head_dim
     channel = head_dim // 2 - 1
     pair = [channel, channel + head_dim // 2]
-    if hasattr(attention, "k_norm"):
+    family = attention.config.model_type
+    if family == "qwen3_5_text":
+        # RoPE turns only the first 8 channels, so one outlier has a partner and the other has none.
+        attention.k_norm.weight[[3, 20]] = 63
+        attention.q_norm.weight[[3, 7, 20]] = 1 / 64 - 1
+    elif family == "olmo2":
+        attention.k_norm.weight.view(-1, head_dim)[:, channel] *= 64
+        attention.q_norm.weight.view(-1, head_dim)[:, pair] /= 64
+    elif family == "qwen3":
         attention.k_norm.weight[channel] *= 64
         attention.q_norm.weight[pair] /= 64
     else:
@@ -39,12 +47,13 @@ def give_outlier_keys(attention):
         attention.q_proj.bias.view(-1, head_dim)[3:, pair] /= 64
 
 
-@pytest.fixture(scope="module", params=["qwen2", "qwen3"])
+@pytest.fixture(scope="module", params=["qwen2", "qwen3", "olmo2", "qwen3_5_text"])
 def outlier_model(request, tmp_path_factory):
     path = tmp_path_factory.mktemp("outliers")
     model = tiny.make_model(request.param).requires_grad_(False)
     for layer in model.model.layers:
-        give_outlier_keys(layer.self_attn)
+        if hasattr(layer, "self_attn"):
+            give_outlier_keys(layer.self_attn)
     model.save_pretrained(path)
     tiny.make_tokenizer().save_pretrained(path)
     return path

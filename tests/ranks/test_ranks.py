@@ -44,6 +44,9 @@ MORE_CASES = {
     "granite": ("granitemoe", {}, UNEVEN | {"scheme": "fp8", "objective": "dr-grpo", "head_scheme": "w8a8"}),
     "lora": ("qwen3_moe", {}, {"lora_rank": 2, "optimizer": "muon"}),
     "dynamic": ("qwen3", {}, {"objective": "dapo", "samples_per_prompt": 2, "prompts_per_step": 5, "scheme": "bf16"}),
+    # The shared expert's gate has one row, so the other ranks hold none of it.
+    "recurrent": ("qwen3_5_moe_text", {}, {"optimizer": "muon", "calibration": "auto"}),
+    "offset-norms": ("gemma3_text", {}, {"calibration": "auto", "kv_cache": "int8"}),
     "baseline": ("llama", {}, {"learner": "bf16", "kl_coef": 0.1, "updates_per_step": 3, "lr": 0.0}),
 }
 

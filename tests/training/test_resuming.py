@@ -50,7 +50,7 @@ def signal_after(step, number=signal.SIGINT):
 
 def packed(model):
     parts = [(layer.weight.codes, layer.weight.scales, layer.bias) for layer in model.weights.linears.values()]
-    tensors = [model.weights.embedding, *(norm.weight for norm in model.weights.norms.values()), *sum(parts, ())]
+    tensors = [model.weights.embedding, *model.weights.small_weights.values(), *sum(parts, ())]
     return [tensor.contiguous().view(torch.uint8) for tensor in tensors if tensor is not None]
 
 

@@ -3,24 +3,26 @@
 import logging
 import time
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from qarl.calibrate.feedback import round_with_feedback
-from qarl.calibrate.smoothing import smoothing_factors
+from qarl.calibrate.smoothing import exact_exponents, smoothing_factors
 from qarl.kernels.autograd import Linear, Ops
 from qarl.kernels.batch import TokenBatch
+from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.protocol import Kernels
-from qarl.model.calibration import INPUT_FACTORS, OFFSETS, OUTPUT_FACTORS, SCALES, Calibration
+from qarl.model.calibration import INPUT_FACTORS, OFFSETS, OUTPUT_FACTORS, SCALES, SHIFTS, Calibration
 from qarl.model.config import EMBEDDING, layer_name
 from qarl.model.folder import ModelFolder
 from qarl.model.layers import Layer
 from qarl.model.plan import Plan
-from qarl.model.specs import GemmSpec, LayerSpec
+from qarl.model.specs import AttentionSpec, GemmSpec, LayerSpec
 from qarl.model.weights import Weights
-from qarl.quant.formats import BF16, INT4, INT8, Scheme
+from qarl.quant.formats import BF16, INT4, INT8, UNQUANTIZED, Scheme
 from qarl.records import Segment, pages_for
 
 logger = logging.getLogger(__name__)
@@ -55,7 +57,7 @@ def calibrate(folder: ModelFolder, plan: Plan, kernels: Kernels, texts: list[lis
         name = layer_name(index)
         recorder = _Recorder(kernels)
         layer = Layer(spec, name, Weights.of_layer(config, kernels, folder, index), recorder, BF16)
-        hidden = layer.forward(hidden, batch, layer.mixer.new_cache(num_pages))
+        hidden = layer.forward(hidden, batch, layer.new_cache(num_pages, num_states=1))
         for key, tensor in _LayerCalibrator(folder, plan, kernels, recorder.inputs).run(spec, name).items():
             tensors[key] = tensor.contiguous().to("cpu", copy=True)
         if time.monotonic() > last_note + _SECONDS_BETWEEN_NOTES:
@@ -96,35 +98,63 @@ class _LayerCalibrator:
 
     def run(self, spec: LayerSpec, layer: str) -> dict[str, Tensor]:
         hidden_size = self.folder.config.hidden_size
-        qkv, output = spec.mixer.gemms(layer, hidden_size)
-        *routers, gate_up, down = spec.mlp.gemms(layer, hidden_size)
+        mixer_gemms = spec.mixer.gemms(layer, hidden_size)
+        mlp_gemms = spec.mlp.gemms(layer, hidden_size)
+        *_, qkv, output = mixer_gemms
 
         self.tensors: dict[str, Tensor] = {}
-        self._smooth_after_norm(qkv, f"{layer}.{spec.norm_before_mixer}", [])
-        self._smooth_after_attention(output, qkv, spec)
-        self._smooth_after_norm(gate_up, f"{layer}.{spec.norm_before_mlp}", routers)
-        self._smooth_after_swiglu(down, gate_up)
+        # Without a norm before it, a GEMM reads the residual stream, which has no weight to take the factors.
+        if spec.norm_before_mixer:
+            self._smooth_after_norm(mixer_gemms, f"{layer}.{spec.norm_before_mixer}.weight")
+        if isinstance(spec.mixer, AttentionSpec):
+            self._smooth_after_attention(output, qkv, spec.mixer.heads)
+        else:
+            self._smooth_after_head_norm(output, f"{layer}.linear_attn.norm.weight")
+        if spec.norm_before_mlp:
+            self._smooth_after_norm(mlp_gemms, f"{layer}.{spec.norm_before_mlp}.weight")
+        for gate_up, down in pairwise(mlp_gemms):
+            if down.is_output:
+                self._smooth_after_swiglu(down, gate_up)
+
         # Feedback comes last, since it must round the weights as smoothing leaves them.
-        for gemm in (qkv, output, gate_up, down):
-            if takes_feedback(self.plan[gemm.name]):
+        for gemm in mixer_gemms + mlp_gemms:
+            if takes_feedback(self._scheme(gemm)):
                 self._feed_back(gemm)
         return self.tensors
 
-    def _smooth_after_norm(self, gemm: GemmSpec, norm: str, other_readers: list[GemmSpec]) -> None:
-        """All experts read the same norm, so they and their router share factors."""
-        if not is_smoothed(self.plan[gemm.name]):
+    def _smooth_after_norm(self, gemms: list[GemmSpec], norm: str) -> None:
+        """All that read one norm share factors: experts, their router and a shared expert, for example."""
+        readers = [gemm for gemm in gemms if not gemm.is_output]
+        smoothed = [gemm for gemm in readers if is_smoothed(self._scheme(gemm))]
+        if not smoothed:
             return
-        all_inputs = self.inputs[other_readers[0].name if other_readers else gemm.name][0]
-        factors = self._factors(gemm, self._weight(gemm).flatten(0, 1), all_inputs)
-        for reader in [gemm, *other_readers]:
+        weight = torch.cat([self._weight(gemm).flatten(0, 1) for gemm in smoothed])
+        # The first reader is never a stack of experts, so it has seen every token.
+        [inputs] = self.inputs[readers[0].name]
+        offset = self.folder.config.norm_offset
+        allowed = exact_exponents(self._value(norm), offset) if offset else None
+        factors = self._factors(smoothed[0], weight, inputs, allowed=allowed)
+        for reader in readers:
             self._multiply_inputs(reader, factors[None])
-        self.tensors[f"{norm}.weight{OUTPUT_FACTORS}"] = 1 / factors
+        self.tensors[norm + OUTPUT_FACTORS] = 1 / factors
+        if offset:
+            self.tensors[norm + SHIFTS] = offset / factors - offset
 
-    def _smooth_after_attention(self, gemm: GemmSpec, qkv: GemmSpec, spec: LayerSpec) -> None:
-        """Query heads that share a value head share factors."""
-        if not is_smoothed(self.plan[gemm.name]):
+    def _smooth_after_head_norm(self, gemm: GemmSpec, norm: str) -> None:
+        """DeltaNet's heads share one norm, and so share factors."""
+        if not is_smoothed(self._scheme(gemm)):
             return
-        heads = spec.mixer.heads
+        weight = self._weight(gemm)[0]
+        [head_dim] = self.folder.config.shapes[norm]
+        ties = torch.arange(weight.shape[1], device=weight.device) % head_dim
+        factors = self._factors(gemm, weight, self.inputs[gemm.name][0], ties)
+        self._multiply_inputs(gemm, factors[None])
+        self.tensors[norm + OUTPUT_FACTORS] = 1 / factors[:head_dim]
+
+    def _smooth_after_attention(self, gemm: GemmSpec, qkv: GemmSpec, heads: AttentionHeads) -> None:
+        """Query heads that share a value head share factors."""
+        if not is_smoothed(self._scheme(gemm)):
+            return
         value_channels = torch.arange(heads.num_kv_heads * heads.head_dim, device=self.kernels.device)
         by_head = value_channels.view(heads.num_kv_heads, 1, heads.head_dim)
         ties = by_head.expand(-1, heads.num_heads // heads.num_kv_heads, -1).flatten()
@@ -134,7 +164,7 @@ class _LayerCalibrator:
 
     def _smooth_after_swiglu(self, gemm: GemmSpec, gate_up: GemmSpec) -> None:
         """Each expert has factors of its own."""
-        if not is_smoothed(self.plan[gemm.name]):
+        if not is_smoothed(self._scheme(gemm)):
             return
         by_expert = []
         for weight, inputs in zip(self._weight(gemm), self.inputs[gemm.name], strict=True):
@@ -144,10 +174,15 @@ class _LayerCalibrator:
         self._multiply_inputs(gemm, factors.unsqueeze(-2))
         self._divide_last_outputs(gate_up, factors)
 
-    def _factors(self, gemm: GemmSpec, weight: Tensor, inputs: Tensor, ties: Tensor | None = None) -> Tensor:
+    def _scheme(self, gemm: GemmSpec) -> Scheme:
+        return self.plan.get(gemm.name, UNQUANTIZED)
+
+    def _factors(
+        self, gemm: GemmSpec, weight: Tensor, inputs: Tensor, ties: Tensor | None = None, allowed: Tensor | None = None
+    ) -> Tensor:
         if ties is None:
             ties = torch.arange(weight.shape[1], device=weight.device)
-        return smoothing_factors(weight.float(), *_split(inputs), self.plan[gemm.name], ties).bfloat16()
+        return smoothing_factors(weight.float(), *_split(inputs), self._scheme(gemm), ties, allowed).bfloat16()
 
     def _multiply_inputs(self, gemm: GemmSpec, factors: Tensor) -> None:
         for matrix in gemm.shapes:
@@ -175,7 +210,7 @@ class _LayerCalibrator:
                 most, rest = _split(rows.float().div_(own_factors))
                 inputs.append(most)
                 held_out.append(rest)
-            plain = self.kernels.quantize(weight[experts], self.plan[gemm.name])
+            plain = self.kernels.quantize(weight[experts], self._scheme(gemm))
             results.append(round_with_feedback(weight[experts], plain, inputs, held_out))
         scales = torch.cat([scales for scales, _ in results])
         offsets = torch.cat([offsets for _, offsets in results])
@@ -185,13 +220,14 @@ class _LayerCalibrator:
             self.tensors[f"{matrix}.weight{SCALES}"] = scales[:, outputs].reshape(*rows_shape, -1)
             self.tensors[f"{matrix}.weight{OFFSETS}"] = offsets[:, outputs].reshape(*rows_shape, -1)
 
+    def _value(self, name: str) -> Tensor:
+        """A weight in bf16, with the factors that have been found so far."""
+        stored = self.folder.value(name).to(self.kernels.device)
+        return Calibration(self.tensors).bf16(name, stored, self.folder.config)
+
     def _weight(self, gemm: GemmSpec) -> Tensor:
-        """bf16 [experts, N, K], with the factors that have been found so far."""
-        so_far = Calibration(self.tensors)
-        matrices = []
-        for matrix in gemm.shapes:
-            stored = self.folder.value(f"{matrix}.weight").to(self.kernels.device)
-            matrices.append(so_far.bf16(f"{matrix}.weight", stored, self.folder.config))
+        """bf16 [experts, N, K]."""
+        matrices = [self._value(f"{matrix}.weight") for matrix in gemm.shapes]
         stacked = torch.cat(matrices, dim=-2)
         return stacked.view(-1, *stacked.shape[-2:])
 

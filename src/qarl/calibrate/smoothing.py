@@ -14,10 +14,12 @@ _STRENGTHS = (0.0, 0.4, 0.5, 0.6, 0.7)
 _LARGEST_EXPONENT = 8
 
 
-def smoothing_factors(weight: Tensor, inputs: Tensor, held_out: Tensor, scheme: Scheme, ties: Tensor) -> Tensor:
+def smoothing_factors(
+    weight: Tensor, inputs: Tensor, held_out: Tensor, scheme: Scheme, ties: Tensor, allowed: Tensor | None = None
+) -> Tensor:
     """A power of two for each input channel. All are 1 unless that lowers the error on the `held_out` inputs.
 
-    Channels with the same number in `ties` get the same factor.
+    Channels with the same number in `ties` get the same factor. `allowed` is from `exact_exponents`.
     """
     if not len(held_out):
         return torch.ones_like(weight[0])
@@ -31,8 +33,38 @@ def smoothing_factors(weight: Tensor, inputs: Tensor, held_out: Tensor, scheme: 
     candidates = []
     for strength in _STRENGTHS:
         exponents = (strength * imbalance).round().clamp(-_LARGEST_EXPONENT, _LARGEST_EXPONENT)
+        if allowed is not None:
+            exponents = _nearest_allowed(exponents, allowed)
         candidates.append(torch.exp2(exponents))
     return min(candidates, key=lambda factors: _rounding_error(weight * factors, held_out / factors, scheme))
+
+
+def exact_exponents(weight: Tensor, offset: float) -> Tensor:
+    """bool [exponents, channels]: the factors that a norm which multiplies by `offset + weight` can take exactly.
+
+    Its new weight, `(offset + weight) / factor - offset`, must be a bf16 number, since exports store that. This holds
+    for a large weight that is made smaller, which is the case that matters. It must hold for the weight's neighbours
+    on the grid too, or training's updates would be rounded away.
+    """
+    factors = torch.exp2(_all_exponents(weight.device))
+    shifts = offset / factors - offset
+    weight = weight.bfloat16()
+    is_exact = torch.ones(len(factors), len(weight), dtype=torch.bool, device=weight.device)
+    for towards in (weight - torch.inf, weight, weight + torch.inf):
+        value = torch.nextafter(weight, towards).double()
+        stored = (value / factors + shifts).bfloat16()
+        is_exact &= (stored.double() - shifts) * factors == value
+    return is_exact
+
+
+def _all_exponents(device: torch.device) -> Tensor:
+    return torch.arange(-_LARGEST_EXPONENT, _LARGEST_EXPONENT + 1, dtype=torch.float32, device=device)[:, None]
+
+
+def _nearest_allowed(exponents: Tensor, allowed: Tensor) -> Tensor:
+    choices = _all_exponents(exponents.device)
+    distances = torch.where(allowed, (choices - exponents).abs(), torch.inf)
+    return choices[distances.argmin(dim=0), 0]
 
 
 def _relative_log(sizes: Tensor, ties: Tensor) -> Tensor:

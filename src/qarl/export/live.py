@@ -24,9 +24,7 @@ class LiveExport:
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         """The latest version's tensors, on the model's device. One GEMM's weight is unpacked at a time."""
         weights = self._current()
-        unpacked_already = {f"{EMBEDDING}.weight": weights.embedding}
-        for norm in weights.norms.values():
-            unpacked_already[f"{norm.name}.weight"] = norm.weight
+        unpacked_already = {f"{EMBEDDING}.weight": weights.embedding, **weights.small_weights}
         gemm_of_matrix = {}
         for gemm, linear in weights.linears.items():
             for matrix, outputs in linear.outputs.items():

@@ -23,6 +23,8 @@ INPUT_FACTORS = ":input_factors"
 """Powers of two that multiply a matrix's columns. The weight before it is divided by them, so no output changes."""
 OUTPUT_FACTORS = ":output_factors"
 """Powers of two that multiply a matrix's rows, a bias or a norm's weight."""
+SHIFTS = ":shifts"
+"""What is added to a norm's weight `w` after its factors, so that it is `1 + w` that they multiply."""
 SCALES = ":scales"
 """The scale of each group of a 4-bit matrix."""
 OFFSETS = ":offsets"
@@ -35,7 +37,7 @@ _SHARDED = (SCALES, OFFSETS, GIVEN_SCALES)
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
     tensors: Mapping[str, Tensor] = field(default_factory=dict)
-    """Every rank has all factors, and its own rows of the scales and the offsets."""
+    """Every rank has all factors and shifts, and its own rows of the scales and the offsets."""
     dithers: bool = True
     checksum: str | None = None
     """Of all ranks' tensors. None if there are none."""
@@ -46,6 +48,9 @@ class Calibration:
             return own_rows.to(torch.bfloat16, copy=True)
         rounded = dither(own_rows, name, _first_place(name, config, ranks))
         self.apply_factors(name, rounded, ranks)
+        if name + SHIFTS in self.tensors:
+            shifts = self.tensors[name + SHIFTS]
+            rounded += shifts[ranks.rows(len(shifts))]
         return rounded
 
     def quantize(

@@ -49,6 +49,8 @@ class ModelConfig:
     residual_multiplier: float = 1.0
     """What each mixer's and MLP's output is multiplied by, before it is added to the residual stream."""
     logits_divisor: float = 1.0
+    norm_offset: float = 0.0
+    """Each of `norms` multiplies by this plus its weight."""
     layouts: Layouts = field(default_factory=Layouts, compare=False)
     stored_bytes: int = field(default=2, compare=False)
     """The size of one weight in the checkpoint, going by the dtype in config.json."""
@@ -105,6 +107,14 @@ class ModelConfig:
         return [*names, FINAL_NORM]
 
     @cached_property
+    def small_weights(self) -> list[str]:
+        """The full names of the weights that belong to no GEMM and are not the embedding."""
+        names = [f"{norm}.weight" for norm in self.norms]
+        for index, layer in enumerate(self.layers):
+            names += layer.mixer.small_weights(layer_name(index))
+        return names
+
+    @cached_property
     def projections(self) -> dict[str, Shape]:
         """The matrices that --scheme quantizes and that LoRA adapts."""
         shapes: dict[str, Shape] = {}
@@ -122,7 +132,7 @@ class ModelConfig:
         modules: dict[str, Shape] = {EMBEDDING: (self.vocab_size, self.hidden_size), **self.projections}
         for index, layer in enumerate(self.layers):
             modules |= layer.norms(layer_name(index), self.hidden_size)
-            # Of these only a router is new, since the projections have their places already.
+            # Of these only routers and small gates are new, since the projections have their places already.
             for gemm in layer.gemms(layer_name(index), self.hidden_size):
                 modules |= gemm.shapes
         modules[FINAL_NORM] = (self.hidden_size,)
@@ -133,6 +143,8 @@ class ModelConfig:
             if gemm.bias:
                 for name, (num_outputs, _) in gemm.shapes.items():
                     shapes[f"{name}.bias"] = (num_outputs,)
+        for index, layer in enumerate(self.layers):
+            shapes |= layer.mixer.small_weights(layer_name(index))
         return shapes
 
     @cached_property

@@ -1,10 +1,11 @@
-"""The forward of each kind of layer spec.
+"""The forward of a layer and of its MLPs. The mixers are in mixers.py.
 
-A mixer or an MLP takes its normalized input and the fp32 residual stream. It returns the stream with its own output
-added, since the last kernel does that addition as it writes.
+A mixer or an MLP takes its bf16 input and the fp32 residual stream. It returns the stream with its own output added,
+since the last kernel does that addition as it writes. Given no stream, it returns its output alone.
 """
 
-from dataclasses import replace
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,67 +13,15 @@ from torch import Tensor, float32
 
 from qarl.kernels.autograd import Norm, Ops
 from qarl.kernels.batch import TokenBatch
-from qarl.model.key_balance import balancing_multipliers, probes
-from qarl.model.rope import rope_table
+from qarl.model.mixers import Attention, Cache, DeltaNet, normalize
 from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
 from qarl.model.weights import Weights
-from qarl.quant.formats import INT8, Format
-
-
-class Attention:
-    def __init__(
-        self, spec: AttentionSpec, layer: str, weights: Weights, ops: Ops, input_norm: Norm, cache_format: Format
-    ) -> None:
-        self.spec = spec
-        self.heads = replace(spec.heads, cache_format=cache_format)
-        self.ops = ops
-        self.multiplier = weights.config.residual_multiplier
-        self.rope = rope_table(spec.rope, weights.kernels.device)
-        self.qkv = weights.linears[f"{layer}.self_attn.q_proj"]
-        self.output = weights.linears[f"{layer}.self_attn.o_proj"]
-        if spec.qk_norm:
-            self.q_norm = weights.norms[f"{layer}.self_attn.q_norm"]
-            self.k_norm = weights.norms[f"{layer}.self_attn.k_norm"]
-        self.balance = self._find_balance(input_norm) if cache_format is INT8 else None
-
-    def new_cache(self, num_pages: int) -> Tensor:
-        """Pages for this layer's keys and values."""
-        return self.ops.kernels.new_cache(num_pages, self.heads)
-
-    def forward(self, x: Tensor, residual: Tensor, batch: TokenBatch, cache: Tensor) -> Tensor:
-        ops = self.ops
-        qkv = self._project(x)
-        if self.balance is not None:
-            qkv = qkv * self.balance
-        attended = ops.attention(qkv, self.rope, batch, cache, self.heads)
-        return ops.linear(attended, self.output, residual=residual, multiplier=self.multiplier, dtype=float32)
-
-    def _project(self, x: Tensor) -> Tensor:
-        """Queries, keys and values, before RoPE."""
-        qkv = self.ops.linear(x, self.qkv)
-        if not self.spec.qk_norm:
-            return qkv
-        q, k, v = qkv.split(self.heads.qkv_sizes, dim=1)
-        q = self._norm_each_head(q, self.q_norm)
-        k = self._norm_each_head(k, self.k_norm)
-        return torch.cat([q, k, v], dim=1)
-
-    # Autograd will keep the result, which it cannot do with a tensor that was made in inference mode.
-    @torch.inference_mode(False)
-    @torch.no_grad()
-    def _find_balance(self, input_norm: Norm) -> Tensor:
-        """The multipliers that even out the keys' channels. key_balance.py says why."""
-        x = probes(len(input_norm.weight), self.ops.kernels.device)
-        qkv = self._project(self.ops.rms_norm(x, input_norm))
-        return balancing_multipliers(qkv, self.heads)
-
-    def _norm_each_head(self, x: Tensor, norm: Norm) -> Tensor:
-        by_head = x.float().contiguous().view(-1, self.spec.heads.head_dim)
-        return self.ops.rms_norm(by_head, norm).view(x.shape)
+from qarl.quant.formats import Format
 
 
 class Mlp:
     def __init__(self, spec: MlpSpec, layer: str, weights: Weights, ops: Ops) -> None:
+        self.spec = spec
         self.ops = ops
         self.multiplier = weights.config.residual_multiplier
         self.gate_up = weights.linears[f"{layer}.mlp.gate_proj"]
@@ -81,11 +30,27 @@ class Mlp:
         depth = 1 + int(layer.rpartition(".")[2])
         self.most_bytes_kept = weights.config.num_parameters // (3 * depth)
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
         ops = self.ops
         gate_up = ops.gate_up(x, self.gate_up, self.most_bytes_kept)
-        activated = ops.swiglu(gate_up)
+        activated = ops.swiglu(gate_up, self.spec.activation)
         return ops.linear(activated, self.down, residual=residual, multiplier=self.multiplier, dtype=float32)
+
+
+class SharedExpert:
+    def __init__(self, layer: str, weights: Weights, ops: Ops) -> None:
+        self.ops = ops
+        self.multiplier = weights.config.residual_multiplier
+        self.gate = weights.linears[f"{layer}.mlp.shared_expert_gate"]
+        self.gate_up = weights.linears[f"{layer}.mlp.shared_expert.gate_proj"]
+        self.down = weights.linears[f"{layer}.mlp.shared_expert.down_proj"]
+
+    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+        ops = self.ops
+        activated = ops.swiglu(ops.linear(x, self.gate_up))
+        # The gate is one number for each token, so it can come before `down`, which then adds to the stream itself.
+        gated = ops.sigmoid_gate(activated, ops.linear(x, self.gate))
+        return ops.linear(gated, self.down, residual=residual, multiplier=self.multiplier, dtype=float32)
 
 
 class Moe:
@@ -98,11 +63,16 @@ class Moe:
         self.router = weights.linears[f"{layer}.mlp.gate"]
         self.gate_up = weights.linears[f"{layer}.mlp.experts.gate_proj"]
         self.down = weights.linears[f"{layer}.mlp.experts.down_proj"]
+        self.shared = SharedExpert(layer, weights, ops) if spec.shared_size else None
         self.expert_ids = torch.arange(spec.num_experts + 1, device=weights.kernels.device)
         self.choices: list[Tensor] | None = None
         """While this is a list, each forward appends the experts that it chose."""
 
-    def forward(self, x: Tensor, residual: Tensor) -> Tensor:
+    def forward(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        assert residual is not None, "no family has a norm after its experts"
+        if self.shared:
+            residual = self.shared.forward(x, residual)
+
         ops = self.ops
         router_logits = ops.linear(x, self.router, dtype=float32)
         experts, expert_weights = ops.route(router_logits, self.spec.top_k, self.spec.renormalize)
@@ -120,24 +90,40 @@ class Moe:
         return ops.combine(outputs, places, expert_weights, residual, self.multiplier)
 
 
-_CLASS_OF_SPEC: dict[type, Any] = {AttentionSpec: Attention, MlpSpec: Mlp, MoeSpec: Moe}
-
-
 class Layer:
     def __init__(self, spec: LayerSpec, name: str, weights: Weights, ops: Ops, cache_format: Format) -> None:
+        def find(norm: str | None) -> Norm | None:
+            return weights.norm(f"{name}.{norm}") if norm else None
+
         self.name = name
         self.ops = ops
-        self.norm_before_mixer = weights.norms[f"{name}.{spec.norm_before_mixer}"]
-        mixer_class = _CLASS_OF_SPEC[type(spec.mixer)]
-        self.mixer: Attention = mixer_class(spec.mixer, name, weights, ops, self.norm_before_mixer, cache_format)
-        self.norm_before_mlp = weights.norms[f"{name}.{spec.norm_before_mlp}"]
-        self.mlp: Mlp | Moe = _CLASS_OF_SPEC[type(spec.mlp)](spec.mlp, name, weights, ops)
+        self.norm_before_mixer = find(spec.norm_before_mixer)
+        self.norm_after_mixer = find(spec.norm_after_mixer)
+        self.norm_before_mlp = find(spec.norm_before_mlp)
+        self.norm_after_mlp = find(spec.norm_after_mlp)
 
-    def new_cache(self, num_pages: int, num_states: int) -> Tensor:
+        self.mixer: Attention | DeltaNet
+        if isinstance(spec.mixer, AttentionSpec):
+            self.mixer = Attention(spec.mixer, name, weights, ops, self.norm_before_mixer, cache_format)
+        else:
+            self.mixer = DeltaNet(spec.mixer, name, weights, ops)
+        self.mlp: Mlp | Moe
+        if isinstance(spec.mlp, MlpSpec):
+            self.mlp = Mlp(spec.mlp, name, weights, ops)
+        else:
+            self.mlp = Moe(spec.mlp, name, weights, ops)
+
+    def new_cache(self, num_pages: int, num_states: int) -> Cache:
         return self.mixer.new_cache(num_states if self.mixer.spec.is_recurrent else num_pages)
 
-    def forward(self, x: Tensor, batch: TokenBatch, cache: Tensor) -> Tensor:
-        normed = self.ops.rms_norm(x, self.norm_before_mixer)
-        x = self.mixer.forward(normed, x, batch, cache)
-        normed = self.ops.rms_norm(x, self.norm_before_mlp)
-        return self.mlp.forward(normed, x)
+    def forward(self, x: Tensor, batch: TokenBatch, cache: Any) -> Tensor:
+        """`cache` is of the kind that `new_cache` gives."""
+        mix = partial(self.mixer.forward, batch=batch, cache=cache)
+        x = self._add_branch(x, self.norm_before_mixer, mix, self.norm_after_mixer)
+        return self._add_branch(x, self.norm_before_mlp, self.mlp.forward, self.norm_after_mlp)
+
+    def _add_branch(self, x: Tensor, before: Norm | None, branch: Callable[..., Tensor], after: Norm | None) -> Tensor:
+        inputs = normalize(self.ops, x, before)
+        if after is None:
+            return branch(inputs, residual=x)
+        return x + self.ops.rms_norm(branch(inputs, residual=None), after)

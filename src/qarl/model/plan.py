@@ -14,7 +14,7 @@ Plan = dict[str, Scheme]
 """The scheme of each projection and of the head, by name."""
 
 # Other tools' lists of layers to ignore hold these, so --unquantized accepts them, though they are no projections.
-_NEVER_QUANTIZED = (LM_HEAD, "embed_tokens", "gate", "mlp.gate")
+_NEVER_QUANTIZED = (LM_HEAD, "embed_tokens", "gate", "mlp.gate", "shared_expert_gate", "in_proj_a", "in_proj_b")
 _DEFAULT_GROUP_SIZES = [128, 64, 32]
 
 

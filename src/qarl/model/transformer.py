@@ -10,6 +10,7 @@ from qarl.kernels.autograd import GradientBuffers, Ops
 from qarl.kernels.batch import TokenBatch
 from qarl.model.config import EMBEDDING, FINAL_NORM, layer_name
 from qarl.model.layers import Layer
+from qarl.model.mixers import Cache
 from qarl.model.weights import Weights
 from qarl.quant.formats import CACHE_FORMATS
 from qarl.quant.settings import CacheName
@@ -29,10 +30,10 @@ class Transformer:
         self.layers: list[Layer] = []
         for index, spec in enumerate(self.config.layers):
             self.layers.append(Layer(spec, layer_name(index), weights, self.ops, CACHE_FORMATS[kv_cache]))
-        self.norm = weights.norms[FINAL_NORM]
+        self.norm = weights.norm(FINAL_NORM)
         self.head = weights.linears[self.config.head]
 
-    def forward(self, batch: TokenBatch, caches: list[Tensor], rows: Tensor, recompute: bool = False) -> Tensor:
+    def forward(self, batch: TokenBatch, caches: list[Cache], rows: Tensor, recompute: bool = False) -> Tensor:
         """The head's inputs at `rows` of the batch. `recompute` keeps only each layer's input for the backward."""
         ops = self.ops
         x = ops.embed(self.weights.embedding, batch.tokens, EMBEDDING)
@@ -59,11 +60,11 @@ class Transformer:
     def logprobs(self, hidden: Tensor, tokens: Tensor, temperature: float) -> Tensor:
         return self.ops.logprobs(hidden, self.head, tokens, self.divisor(temperature))
 
-    def new_caches(self, num_pages: int, num_states: int = 0) -> list[Tensor]:
+    def new_caches(self, num_pages: int, num_states: int = 0) -> list[Cache]:
         """Each layer's own cache, for sampling: pages of keys and values, or slots for recurrent states."""
         return [layer.new_cache(num_pages, num_states) for layer in self.layers]
 
-    def scratch_caches(self, num_pages: int, num_states: int = 0) -> list[Tensor]:
+    def scratch_caches(self, num_pages: int, num_states: int = 0) -> list[Cache]:
         """Caches for one forward over whole sequences. No layer's is read afterwards, so equal mixers share one."""
         shared = {}
         for layer in self.layers:

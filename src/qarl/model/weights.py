@@ -13,7 +13,7 @@ from qarl.distributed.ranks import ALONE, Ranks
 from qarl.kernels.autograd import Linear, Norm
 from qarl.kernels.protocol import Kernels, PackedWeight
 from qarl.model.calibration import UNCALIBRATED, Calibration
-from qarl.model.config import EMBEDDING, ModelConfig, layer_name
+from qarl.model.config import EMBEDDING, ModelConfig, block_of, layer_name
 from qarl.model.plan import Plan
 from qarl.model.specs import GemmSpec
 from qarl.quant.formats import BF16, UNQUANTIZED, QuantizedWeight, Scheme, concatenate
@@ -37,7 +37,8 @@ class Weights:
     embedding: Tensor
     linears: Mapping[str, Linear]
     """Each GEMM, under the name of the first matrix in it."""
-    norms: Mapping[str, Norm]
+    small_weights: Mapping[str, Tensor]
+    """The weights of norms and of recurrences, by their full names. They are fp32, with values that bf16 holds."""
     ranks: Ranks
 
     @classmethod
@@ -65,7 +66,7 @@ class Weights:
                 linears[gemm.name] = Linear(gemm.outputs, head, bias=None)
             else:
                 linears[gemm.name] = rounder.linear(gemm, scheme)
-        norms = {name: rounder.norm(name) for name in config.norms}
+        small_weights = {name: rounder.bf16(name).float() for name in config.small_weights}
         return cls(
             config=config,
             plan=dict(plan),
@@ -73,7 +74,7 @@ class Weights:
             version=version,
             embedding=embedding,
             linears=MappingProxyType(linears),
-            norms=MappingProxyType(norms),
+            small_weights=MappingProxyType(small_weights),
             ranks=ranks,
         )
 
@@ -83,6 +84,7 @@ class Weights:
         rounder = Rounder(config, kernels, source)
         spec, layer = config.layers[index], layer_name(index)
         gemms = spec.gemms(layer, config.hidden_size)
+        small_weights = [name for name in config.small_weights if block_of(name) == layer]
         return cls(
             config=config,
             plan={},
@@ -90,9 +92,14 @@ class Weights:
             version=0,
             embedding=torch.empty(0),
             linears={gemm.name: rounder.linear(gemm, UNQUANTIZED) for gemm in gemms},
-            norms={name: rounder.norm(name) for name in spec.norms(layer, config.hidden_size)},
+            small_weights={name: rounder.bf16(name).float() for name in small_weights},
             ranks=ALONE,
         )
+
+    def norm(self, name: str) -> Norm:
+        weight = self.small_weights[f"{name}.weight"]
+        offset = self.config.norm_offset
+        return Norm(name, weight + offset if offset else weight, self.config.rms_norm_eps)
 
     def codes(self) -> list[PackedWeight]:
         """This rank's share of the projections: of the quantized ones, if there are any.
@@ -152,9 +159,6 @@ class Rounder:
         if gemm.bias:
             bias = torch.cat([self.bf16(f"{name}.bias") for name in gemm.shapes]).float()
         return Linear(gemm.outputs, self.kernels.pack(concatenate(matrices)), bias)
-
-    def norm(self, name: str) -> Norm:
-        return Norm(name, self.bf16(f"{name}.weight").float(), self.config.rms_norm_eps)
 
     def _gather(self, name: str, own_rows: Tensor) -> Tensor:
         return self.ranks.gather_rows(own_rows, self.config.shapes[name][0])
