@@ -6,7 +6,7 @@ import pytest
 import torch
 from backends import same_bits, threads
 from engines import generate_with_scheduler
-from tiny import FAMILIES
+from tiny import each_family_with
 
 import qarl
 from qarl.kernels.select import select_kernels
@@ -50,8 +50,7 @@ def learner_agrees(model, rollouts, temperature=0.6):
     return all(same_bits(ours, rollout.logprobs) for ours, rollout in zip(logprobs, rollouts, strict=True))
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "scheme"), each_family_with(SCHEMES))
 def test_every_scheme_and_family_is_exact_before_and_after_an_update(kernels, tiny_model, family, scheme):
     model, masters = build(tiny_model(family, tied_routers=True), kernels, scheme=scheme)
     before, _ = sample(model)

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -21,6 +22,8 @@ _COMMON = {
     "pad_token_id": None,
 }
 _LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+_YARN = {"rope_type": "yarn", "rope_theta": 5000.0, "factor": 4.0, "original_max_position_embeddings": 128}
+_LONGROPE = {"rope_type": "longrope", "short_factor": [1.0, 1.2, 1.5, 2.0, 3.0, 4.0], "long_factor": [8.0] * 6}
 _GRANITE = {
     "tie_word_embeddings": True,
     "embedding_multiplier": 3.0,
@@ -75,10 +78,33 @@ FAMILIES = {
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 64,
     },
+    "mistral": {"sliding_window": 11, "head_dim": 24},
+    "smollm3": {"no_rope_layers": [0, 1], "tie_word_embeddings": True, "rope_parameters": _YARN},
+    "phi3": {
+        "sliding_window": 18,
+        "max_position_embeddings": 4096,
+        "original_max_position_embeddings": 512,
+        "rope_parameters": {**_LONGROPE, "partial_rotary_factor": 0.75},
+    },
 }
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
 )
+
+
+def each_family_with(values, shift=0):
+    """Parameters for every pair of a family and a value. One for each family is quick, and `shift` moves that."""
+    values = list(values)
+    pairs = []
+    for row, family in enumerate(FAMILIES):
+        quick = values[(row + shift) % len(values)]
+        pairs += [pytest.param(family, value, marks=[] if value == quick else pytest.mark.slow) for value in values]
+    return pairs
+
+
+def each_family(quick):
+    """Parameters for every family, of which only these are quick."""
+    return [pytest.param(family, marks=[] if family in quick else pytest.mark.slow) for family in FAMILIES]
 
 
 def make_model(family, tied_routers=False, **changes):

@@ -89,8 +89,7 @@ def check_export(model, out, scheme, **settings):
     return (logprobs - policy.logprobs(PROMPT, RESPONSE)).abs().mean()
 
 
-@pytest.mark.parametrize("scheme", SCHEMES)
-@pytest.mark.parametrize("family", tiny.FAMILIES)
+@pytest.mark.parametrize(("family", "scheme"), tiny.each_family_with(SCHEMES, shift=3))
 def test_transformers_loads_our_weights(tiny_model, tmp_path, family, scheme):
     gap = check_export(tiny_model(family), tmp_path / "out", scheme)
     assert gap < (0.08 if scheme in ("bf16", "w4a16") else 0.2)
@@ -109,6 +108,7 @@ def test_transformers_loads_our_weights(tiny_model, tmp_path, family, scheme):
         ("granitemoe", "w4a16", {"unquantized": "layers.1", "head_scheme": "w8a8"}),
         ("granitemoe", "w8a8", {"unquantized": "self_attn"}),
         ("granitemoehybrid", "w4a16", {"unquantized": "layers.1.mlp"}),
+        ("phi3", "w8a8", {"unquantized": "layers.0.self_attn"}),
     ],
 )
 def test_transformers_loads_mixed_schemes(tiny_model, tmp_path, family, scheme, settings):
@@ -208,20 +208,12 @@ def test_hf_is_the_masters_in_bf16_with_the_tokenizer_and_quantizes_to_the_same_
         assert same_bits(*(qarl.load(model, scheme).logprobs(PROMPT, RESPONSE) for model in (out, run)))
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("qwen2", {}),
-        ("qwen3_moe", {}),
-        ("qwen3_moe", {"decoder_sparse_step": 2}),
-        ("granitemoe", {}),
-        ("granitemoehybrid", {}),
-    ],
-)
-def test_peft_loads_the_adapter_as_the_merged_model(tiny_model, tmp_path, family, changes):
+@pytest.mark.parametrize("family", tiny.each_family(quick=["qwen3_moe", "granitemoe", "phi3"]))
+def test_peft_and_qarl_load_the_adapter_as_the_merged_model(tiny_model, tmp_path, family):
     from peft import AutoPeftModelForCausalLM
 
-    base = tiny_model(family, **changes)
+    # One dense layer beside the experts, whose projections have the same names.
+    base = tiny_model(family, decoder_sparse_step=2) if family == "qwen3_moe" else tiny_model(family)
     run, live = train(base, tmp_path / "run", lora_rank=3)
     adapted = AutoPeftModelForCausalLM.from_pretrained(export(run, tmp_path / "adapter", "peft"))
     with torch.no_grad():
@@ -231,6 +223,10 @@ def test_peft_loads_the_adapter_as_the_merged_model(tiny_model, tmp_path, family
     assert (logprobs - load(base)[1]).abs().max() > 0.01
     torch.testing.assert_close(adapted.merge_and_unload().state_dict(), merged.state_dict())
     assert_same_weights(load(export(run, tmp_path / "codes", "compressed-tensors"))[0], live)
+
+    read_back, trained = ModelFolder(tmp_path / "adapter"), ModelFolder(run)
+    for name in trained.config.shapes:
+        torch.testing.assert_close(read_back.value(name), trained.value(name))
 
 
 def stored(folder):

@@ -3,7 +3,6 @@
 import json
 import math
 import shutil
-import sys
 
 import pytest
 import torch
@@ -12,13 +11,14 @@ from transformers import AutoModelForCausalLM
 
 import qarl
 from qarl.errors import QarlError
-from qarl.model import families
-from qarl.model.families import read_config
+from qarl.model.families import model_types, qwen3_moe, read_config
 from qarl.model.folder import ModelFolder
-from qarl.model.saving import save_model
 
 PROMPT, RESPONSE = random_ids(21), random_ids(60, seed=1)
+WINDOW = {"use_sliding_window": True, "sliding_window": 7}
+YARN, LONGROPE = (FAMILIES[family]["rope_parameters"] for family in ("smollm3", "phi3"))
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GRANITE4 = "ibm-granite/granite-4.0-350m"
 
 
 def assert_matches_transformers(folder):
@@ -27,6 +27,10 @@ def assert_matches_transformers(folder):
     ours = qarl.load(folder, scheme="bf16").logprobs(PROMPT, RESPONSE, 0.7)
     gap = (ours - transformers_logprobs(oracle, PROMPT, RESPONSE, 0.7)).abs()
     assert gap.median() < 0.012 and gap.mean() < 0.02
+
+
+def test_every_family_has_a_tiny_model():
+    assert sorted(FAMILIES) == model_types()
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -42,12 +46,21 @@ def test_each_family_matches_transformers(tiny_model, family):
         ("llama", {"head_dim": 10, "num_key_value_heads": 6, "rms_norm_eps": 0.01}),
         ("llama", {"attention_dropout": 0.5}),
         ("qwen2", {"head_dim": 24, "sliding_window": 4, "max_window_layers": 0}),
-        ("qwen3", {"attention_bias": True}),
+        ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+        ("qwen3", {"attention_bias": True, **WINDOW, "layer_types": ["sliding_attention", "full_attention"]}),
+        ("qwen3_moe", WINDOW),
         ("qwen3_moe", {"norm_topk_prob": False}),
         ("qwen3_moe", {"num_hidden_layers": 4, "decoder_sparse_step": 2, "mlp_only_layers": [3]}),
         ("qwen3_moe", {"num_experts_per_tok": 5}),
         ("granite", {"attention_bias": True, "mlp_bias": True}),
         ("granitemoe", {"attention_bias": True, "tie_word_embeddings": False, "num_experts_per_tok": 1}),
+        ("granitemoehybrid", {"position_embedding_type": "nope"}),
+        ("mistral", {"sliding_window": None}),
+        ("mistral", {"sliding_window": 1}),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}),
+        ("smollm3", {"attention_bias": True, "mlp_bias": True, **WINDOW}),
+        ("smollm3", {"no_rope_layers": None, "no_rope_layer_interval": 2, "rope_parameters": None}),
+        ("phi3", {"rope_parameters": None, "sliding_window": None, "resid_pdrop": 0.5, "embd_pdrop": 0.5}),
     ],
     ids=lambda value: value if isinstance(value, str) else "+".join(value),
 )
@@ -109,7 +122,14 @@ def raw(tiny_model):
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
-        ("qwen2", {"use_sliding_window": True}, "use_sliding_window"),
+        ("llama", {"use_sliding_window": True}, "use_sliding_window"),
+        ("qwen2", {**WINDOW, "layer_types": ["full_attention", "chunked_attention"]}, "layer_types"),
+        ("mistral", {"rope_parameters": {**YARN, "llama_4_scaling_beta": 0.1}}, "llama_4_scaling_beta"),
+        ("mistral", {"no_rope_layers": [0, 1]}, "no_rope_layers"),
+        ("phi3", {"attention_bias": True}, "attention_bias"),
+        ("phi3", {"lm_head_bias": True}, "lm_head_bias"),
+        ("phi3", {"full_attn_mod": 2}, "full_attn_mod"),
+        ("phi3", {"rope_parameters": {**LONGROPE, "short_mscale": 1.2}}, "short_mscale"),
         ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         ("qwen3", {"mlp_bias": True}, "mlp_bias"),
@@ -119,7 +139,7 @@ def raw(tiny_model):
         ("granitemoehybrid", {"layer_types": ["attention", "mamba"]}, "layer_types"),
         ("granitemoehybrid", {"layer_types": None}, "layer_types"),
         ("granitemoehybrid", {"num_local_experts": 4}, "num_local_experts"),
-        ("granitemoehybrid", {"position_embedding_type": "nope"}, "position_embedding_type"),
+        ("granitemoehybrid", {"position_embedding_type": "alibi"}, "position_embedding_type"),
         ("granitemoehybrid", {"normalization_function": "layernorm"}, "normalization_function"),
         ("granitemoehybrid", {"mlp_bias": True}, "mlp_bias"),
         # Values that no model has.
@@ -133,6 +153,11 @@ def raw(tiny_model):
         ("llama", {"rms_norm_eps": math.nan}, "rms_norm_eps"),
         ("llama", {"rope_parameters": {"rope_theta": 0}}, "rope_theta"),
         ("llama", {"rope_parameters": {"rope_type": "linear"}}, "factor"),
+        ("mistral", {"sliding_window": 0}, "sliding_window"),
+        ("smollm3", {"no_rope_layers": [1]}, "no_rope_layers"),
+        ("smollm3", {"rope_parameters": {**YARN, "beta_fast": -1}}, "beta_fast"),
+        ("phi3", {"rope_parameters": {**LONGROPE, "short_factor": [0.0] * 6}}, "short_factor"),
+        ("phi3", {"rope_parameters": {"rope_type": "default", "partial_rotary_factor": 0.2}}, "partial_rotary_factor"),
     ],
 )
 def test_what_is_not_implemented_is_refused_by_name(raw, family, changes, named):
@@ -167,43 +192,16 @@ def test_either_name_of_a_key_is_known(raw, caplog, key):
     assert not caplog.records
 
 
-PHI3 = """
-from qarl.model.hf_config import read_attention, read_model
-from qarl.model.layouts import Layouts
-from qarl.model.specs import LayerSpec, MlpSpec
-
-KEYS = {"original_max_position_embeddings"}
-FUSED = {f"self_attn.{part}_proj.weight": "self_attn.qkv_proj.weight" for part in "qkv"}
-FUSED |= {f"mlp.{part}_proj.weight": "mlp.gate_up_proj.weight" for part in ("gate", "up")}
-
-
-def read(hf):
-    layer = LayerSpec(read_attention(hf), MlpSpec(hf.intermediate_size))
-    return read_model(hf, [layer] * hf.num_hidden_layers, layouts=Layouts(FUSED, FUSED))
-"""
-
-
-def test_a_family_is_one_file_and_refuses_the_keys_that_it_does_not_name(tmp_path, monkeypatch):
-    (tmp_path / "phi3.py").write_text(PHI3)
-    monkeypatch.setattr(families, "__path__", [*families.__path__, str(tmp_path)])
-    monkeypatch.setitem(FAMILIES, "phi3", {})
-    folder = tmp_path / "model"
-    make_model("phi3").save_pretrained(folder)
-    make_tokenizer().save_pretrained(folder)
-    try:
-        assert_matches_transformers(folder)
-        opened = ModelFolder(folder)
-        save_model(tmp_path / "saved", opened, opened.value, torch.float32)
-        assert_matches_transformers(tmp_path / "saved")
-        with pytest.raises(QarlError, match="resid_pdrop"):
-            read_config(opened.raw_config | {"resid_pdrop": 0.5})
-    finally:
-        sys.modules.pop("qarl.model.families.phi3", None)
+def test_a_key_that_transformers_acts_on_is_refused_unless_the_family_names_it(raw, monkeypatch):
+    monkeypatch.setattr(qwen3_moe, "KEYS", qwen3_moe.KEYS - {"norm_topk_prob"})
+    with pytest.raises(QarlError, match="norm_topk_prob"):
+        read_config(raw("qwen3_moe"))
 
 
 @pytest.mark.real_model
 @pytest.mark.parametrize(
-    ("name", "weights"), [(SMOLLM, 134_515_008), ("ibm-granite/granite-3.1-1b-a400m-instruct", 1_334_628_352)]
+    ("name", "weights"),
+    [(SMOLLM, 134_515_008), ("ibm-granite/granite-3.1-1b-a400m-instruct", 1_334_628_352), (GRANITE4, 352_379_904)],
 )
 def test_real_configs_load_without_a_warning(caplog, name, weights):
     assert sum(map(math.prod, ModelFolder(name).config.shapes.values())) == weights
@@ -211,10 +209,15 @@ def test_real_configs_load_without_a_warning(caplog, name, weights):
 
 
 @pytest.mark.real_model
-def test_the_real_model_is_close_to_transformers_in_fp32():
-    policy = qarl.load(SMOLLM, scheme="bf16")
-    oracle = AutoModelForCausalLM.from_pretrained(ModelFolder(SMOLLM).path, dtype=torch.float32)
+@pytest.mark.parametrize("name", [SMOLLM, pytest.param(GRANITE4, marks=pytest.mark.slow)])
+def test_a_real_model_is_exact_and_close_to_transformers_in_fp32(name):
+    policy = qarl.load(name, scheme="bf16")
     rollouts = policy.generate(["Why is the sky blue?", "What is 17 * 23?"], samples=1, max_new_tokens=40)
+    assert all(torch.equal(policy.logprobs(each.prompt_ids, each.token_ids), each.logprobs) for each in rollouts)
+    del policy
+    oracle = AutoModelForCausalLM.from_pretrained(ModelFolder(name).path, dtype=torch.float32)
     with torch.no_grad():
         gaps = [each.logprobs - transformers_logprobs(oracle, each.prompt_ids, each.token_ids) for each in rollouts]
-    assert torch.cat(gaps).abs().mean() < 0.06
+    gap = torch.cat(gaps).abs()
+    print(f"mean gap {gap.mean():.4f} over {len(gap)} tokens")
+    assert gap.mean() < 0.06

@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from tiny import END, FAMILIES, edit_json, make_model, make_tokenizer, random_ids
+from tiny import END, FAMILIES, each_family_with, edit_json, make_model, make_tokenizer, random_ids
 from transformers import AutoModelForCausalLM
 
 import qarl
@@ -185,8 +185,7 @@ def test_a_sharded_model_loads_without_a_second_copy(tiny_model, tmp_path):
     assert peak < 2 * size + size / 4, "masters and gradients, and less than half a shard"
 
 
-@pytest.mark.parametrize("shard_bytes", [saving.SHARD_BYTES, 100_000])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(("family", "shard_bytes"), each_family_with([saving.SHARD_BYTES, 100_000]))
 def test_transformers_loads_what_we_save(tiny_model, tmp_path, monkeypatch, family, shard_bytes):
     monkeypatch.setattr(saving, "SHARD_BYTES", shard_bytes)
     source = ModelFolder(tiny_model(family))

@@ -38,6 +38,7 @@ def save_adapter(base, out, **config):
             },
         ),
         ("granitemoehybrid", {"target_modules": "all-linear", "layers_to_transform": None}),
+        ("phi3", {"target_modules": "all-linear", "rank_pattern": {"qkv_proj": 3}}),
         ("qwen3_moe", {"target_parameters": [*EXPERTS, "mlp.gate.weight"], "rank_pattern": {"gate_up_proj": 3}}),
         ("granitemoe", {"target_parameters": EXPERTS[:1]}),
         ("granitemoe", {"target_parameters": EXPERTS[1:]}),

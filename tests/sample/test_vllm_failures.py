@@ -227,6 +227,21 @@ def test_a_server_that_was_started_wrongly_is_refused_untouched(
     assert server.label == "default"
 
 
+def test_a_server_that_would_take_longropes_long_factors_is_refused(connect, server, tiny_model, tmp_path):
+    server.model |= {"model": str(exported(tiny_model("phi3"), tmp_path / "served")), "max_model_len": 513}
+    with pytest.raises(QarlError, match=r"(?s)long factors.*vllm serve .*--max-model-len 512"):
+        connect(tiny_model("phi3"))
+    server.model["max_model_len"] = 512
+    assert connect(tiny_model("phi3")).positions == 512
+
+
+def test_a_recurrent_model_is_refused_before_the_server_is_asked(connect, server, tiny_model):
+    server.faults["/version"] = [500]
+    with pytest.raises(QarlError, match="recurrent layers"):
+        connect(tiny_model("qwen3_5_text"), calibration="none")
+    assert server.faults["/version"] == [500]
+
+
 @pytest.mark.parametrize("error", [0.7, 1.5, math.nan])
 def test_a_server_that_misreads_the_weights_is_refused(connect, server, error):
     server.error = error

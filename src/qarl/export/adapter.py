@@ -8,7 +8,7 @@ from torch import Tensor
 
 from qarl.errors import QarlError
 from qarl.export.checkpoint import CheckpointModel
-from qarl.model import hub
+from qarl.model import hub, multimodal
 from qarl.model.adapter_config import ADAPTER_CONFIG
 from qarl.model.brought_settings import is_adapter
 from qarl.model.files import local_path, write_json
@@ -16,7 +16,7 @@ from qarl.model.folder import ModelFolder
 from qarl.model.layouts import stacked_with, stored_name
 from qarl.model.saving import write_tensors
 from qarl.run.identity import Identity
-from qarl.run.origin import COMMIT
+from qarl.run.origin import COMMIT, first_model
 
 Factors = tuple[Tensor, Tensor]
 """A and B."""
@@ -24,8 +24,11 @@ Factors = tuple[Tensor, Tensor]
 
 def write_adapter(out: Path, source: CheckpointModel, run: Identity) -> None:
     dense, experts = _dense_modules(source), _expert_modules(source)
+    # The run's own model/ holds only the text model, so only the base can tell what surrounds it.
+    is_multimodal = multimodal.may_be_within(source.config.model_type) and first_model(run, False).is_multimodal
     tensors = {}
-    for module, (a, b) in (dense | experts).items():
+    for name, (a, b) in (dense | experts).items():
+        module = multimodal.name_in_whole(name) if is_multimodal else name
         tensors[f"base_model.model.{module}.lora_A.weight"] = a.contiguous()
         tensors[f"base_model.model.{module}.lora_B.weight"] = b.contiguous()
 
@@ -39,6 +42,8 @@ def write_adapter(out: Path, source: CheckpointModel, run: Identity) -> None:
         "lora_alpha": rank,
         "target_modules": sorted({module.rpartition(".")[2] for module in dense}),
     }
+    if is_multimodal:
+        config["exclude_modules"] = multimodal.OTHER_PARTS.pattern
     other_ranks = {module.rpartition(".")[2]: len(a) for module, (a, _) in dense.items() if len(a) != rank}
     if experts:
         config["target_parameters"] = ["experts.gate_up_proj", "experts.down_proj"]

@@ -127,12 +127,12 @@ class Compressed:
         return checked.model_dump(mode="json") | {"version": library_version}
 
     def _ignored(self) -> list[str]:
-        """Routers, and the projections that are not written as codes, by their names in the checkpoint."""
+        """Routers and gates, and the projections that are not written as codes, by their names in the checkpoint."""
         *in_layers, _head = self.config.gemms
-        routers = [gemm.name for gemm in in_layers if not gemm.is_projection]
+        gates = [name for gemm in in_layers if not gemm.is_projection for name in gemm.shapes]
         uncoded = [name for name in self.config.projections if name not in self.formats]
         ignored = []
-        for name in routers + uncoded:
+        for name in gates + uncoded:
             ignored += [piece.stored.removesuffix(".weight") for piece in self._pieces(name)]
         return list(dict.fromkeys(ignored))
 

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from qarl.errors import QarlError
-from qarl.model import hub
+from qarl.model import hub, multimodal
 from qarl.model.adapter_config import ADAPTER_CONFIG, AdapterConfig
 from qarl.model.config import ModelConfig
 from qarl.model.families import read_config
@@ -48,7 +48,10 @@ class ModelFolder:
         self._base = _open_base(self.name, self.adapter) if self.adapter else self
         self.generation_config = self._base.path / "generation_config.json"
 
-        self.raw_config = _read_config_json(self._base.path, self._base.name)
+        config_json = _read_config_json(self._base.path, self._base.name)
+        self.is_multimodal = multimodal.is_multimodal(config_json)
+        """If so, all else here is of its text model."""
+        self.raw_config = multimodal.text_config(config_json) if self.is_multimodal else config_json
         """Without any `quantization_config`, since `value` gives floats."""
         quantization_config = self.raw_config.pop("quantization_config", None)
         self._stored_scheme = read_scheme(quantization_config) if quantization_config else None
@@ -107,7 +110,7 @@ class ModelFolder:
     @cached_property
     def _loaded_tokenizer(self) -> LoadedTokenizer:
         owner = self if has_tokenizer(self.path) else self._base
-        return load_tokenizer(owner.path, owner.name)
+        return load_tokenizer(owner.path, owner.name, self.is_multimodal)
 
     @cached_property
     def _adapter_weights(self) -> StoredAdapter:
@@ -117,6 +120,8 @@ class ModelFolder:
 
     @cached_property
     def _weights(self) -> StoredWeights:
+        if self.is_multimodal:
+            logger.info("%s is multimodal. Only its text model is loaded, trained and saved.", self.name)
         index = self.path / "model.safetensors.index.json"
         if index.exists() and not (self.path / "model.safetensors").exists():
             files = self._fetch(_shard_names(index), "Download or copy it again.")
@@ -181,5 +186,6 @@ def _shard_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict):
         raise QarlError(f"{index} has no weight_map. Download or copy it again.")
+    paths = multimodal.of_text_model(weight_map).values()
     # Only the last part of each path counts, so an index cannot point outside its folder.
-    return sorted({Path(str(path)).name for path in weight_map.values()})
+    return sorted({Path(str(path)).name for path in paths})

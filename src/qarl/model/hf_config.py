@@ -5,7 +5,8 @@ from typing import Any
 
 from qarl.kernels.heads import AttentionHeads
 from qarl.model.config import ModelConfig
-from qarl.model.hf_rope import head_dim, max_positions, read_rope, unimplemented
+from qarl.model.config_keys import unimplemented
+from qarl.model.hf_rope import head_dim, max_positions, read_rope
 from qarl.model.rope import RopeSpec
 from qarl.model.specs import AttentionSpec, LayerSpec, require_positive
 
@@ -25,6 +26,8 @@ SHARED_KEYS = {
     "tie_word_embeddings",
 }
 """The keys of config.json that every family understands."""
+WINDOW_KEYS = {"layer_types", "max_window_layers", "sliding_window", "use_sliding_window"}
+"""The keys from which transformers works out what `read_windows` reads, in Qwen and SmolLM3."""
 
 
 def read_model(hf: Any, layers: Sequence[LayerSpec], **fields: Any) -> ModelConfig:

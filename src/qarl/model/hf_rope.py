@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Collection
 from typing import Any
 
-from qarl.errors import QarlError
+from qarl.model.config_keys import unimplemented
 from qarl.model.rope import RopeSpec
 from qarl.model.specs import require_positive
 
@@ -38,6 +38,11 @@ def read_rope(hf: Any, layer_type: str | None = None, keys: Collection[str] = ()
     return rope
 
 
+def no_rope(hf: Any) -> RopeSpec:
+    """For a layer that rotates nothing."""
+    return RopeSpec(rotary_dim=0, max_positions=max_positions(hf), rope_theta=1.0)
+
+
 def max_positions(hf: Any) -> int:
     """How many tokens a prompt and its response may have together."""
     limit = hf.max_position_embeddings
@@ -56,10 +61,6 @@ def max_positions(hf: Any) -> int:
 
 def head_dim(hf: Any) -> int:
     return getattr(hf, "head_dim", None) or hf.hidden_size // hf.num_attention_heads
-
-
-def unimplemented(key: str, value: Any) -> QarlError:
-    return QarlError(f"config.json sets {key} to {value!r:.80}, which qarl does not implement. Use a model without it.")
 
 
 def _take_rotary_dim(hf: Any, parameters: Parameters, may_be_partial: bool) -> int:

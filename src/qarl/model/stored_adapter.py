@@ -9,6 +9,7 @@ from qarl.errors import QarlError
 from qarl.model.adapter_config import AdapterConfig
 from qarl.model.config import EMBEDDING, LM_HEAD, ModelConfig, adapter_names
 from qarl.model.layouts import Piece, pieces
+from qarl.model.multimodal import of_text_model
 from qarl.model.tensor_files import Header, TensorFiles
 
 _PREFIX = "base_model.model."
@@ -29,7 +30,9 @@ class StoredAdapter:
         self._files = TensorFiles([file])
         self._settings = settings
         self._factors: dict[str, list[_Factors]] = {}
-        unused = set(self._files.headers.values())
+        in_base = {name.removeprefix(_PREFIX): header for name, header in self._files.headers.items()}
+        self._headers = of_text_model(in_base)
+        unused = set(self._headers.values())
         for name, shape in config.shapes.items():
             if len(shape) == 1 or name == f"{EMBEDDING}.weight":
                 continue
@@ -39,7 +42,7 @@ class StoredAdapter:
             for factors in self._factors[name]:
                 unused -= {factors.a, factors.b}
         # peft saves the weight of a head that it adapts, and loads that in place of the base model's.
-        self._head = self._files.headers.get(f"{_PREFIX}{LM_HEAD}.base_layer.weight")
+        self._head = self._headers.get(f"{LM_HEAD}.base_layer.weight")
         if self._head and self._factors.get(_HEAD) and self._head.shape == config.shapes[_HEAD]:
             unused.remove(self._head)
         if unused:
@@ -72,9 +75,10 @@ class StoredAdapter:
         found = []
         for piece in weight_pieces:
             module, target = self._names_in_peft(piece.stored)
-            a, b = (self._files.headers.get(_PREFIX + name) for name in adapter_names(module))
+            a, b = (self._headers.get(name) for name in adapter_names(module))
             if a is None or b is None:
                 continue
+            target = _with_prefix_of(a, target)
             *experts, num_outputs, num_inputs = piece.stored_shape
             width = self._settings.rank(target) * (experts[0] if experts else 1)
             if not width or (a.shape, b.shape) != ((width, num_inputs), (num_outputs, width)):
@@ -97,3 +101,9 @@ class StoredAdapter:
 
     def _is_target_parameter(self, name: str) -> bool:
         return any(f".{name}".endswith(f".{target}") for target in self._settings.target_parameters or [])
+
+
+def _with_prefix_of(factor: Header, name: str) -> str:
+    """A name in the text model as peft saw it. In a multimodal model, more comes before `layers.`."""
+    prefix, layers, _ = factor.name.removeprefix(_PREFIX).partition("layers.")
+    return prefix + name.removeprefix("model.") if layers else name

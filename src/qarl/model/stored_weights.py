@@ -9,6 +9,7 @@ from torch import Tensor
 from qarl.errors import QarlError
 from qarl.model.config import EMBEDDING, LM_HEAD, ModelConfig
 from qarl.model.layouts import Piece, pieces
+from qarl.model.multimodal import of_text_model
 from qarl.model.stored_codes import StoredCodes, take_codes
 from qarl.model.stored_scheme import StoredScheme
 from qarl.model.tensor_files import FLOAT_TYPES, TensorFiles
@@ -20,7 +21,7 @@ class StoredWeights:
         self._config = config
         self._model_name = model_name
         self._files = TensorFiles(files)
-        self._floats = dict(self._files.headers)
+        self._floats = of_text_model(self._files.headers)
         self._codes: dict[str, StoredCodes] = take_codes(self._floats, scheme) if scheme else {}
         for name, header in self._floats.items():
             if header.dtype not in FLOAT_TYPES:

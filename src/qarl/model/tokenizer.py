@@ -1,5 +1,6 @@
 """Loading a model's tokenizer, and keeping its files to save them again."""
 
+import json
 import logging
 from dataclasses import dataclass
 from pathlib import Path
@@ -39,11 +40,15 @@ def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).exists() for name in _VOCABULARY_FILES)
 
 
-def load_tokenizer(folder: Path, model_name: str) -> LoadedTokenizer:
+def load_tokenizer(folder: Path, model_name: str, is_multimodal: bool = False) -> LoadedTokenizer:
     if not has_tokenizer(folder):
         raise QarlError(f"{model_name} has no tokenizer. Save one beside the model with `save_pretrained`.")
     try:
-        return LoadedTokenizer(_faithful_tokenizer(folder, model_name), _read_files(folder))
+        loaded = LoadedTokenizer(_faithful_tokenizer(folder, model_name), _read_files(folder))
+        if is_multimodal:
+            _take_processors_template(loaded)
+            _name_own_class(loaded)
+        return loaded
     except Exception as error:  # The tokenizers library raises plain Exception.
         raise QarlError(f"the tokenizer of {model_name} cannot be loaded: {error!s:.300}") from None
 
@@ -69,6 +74,22 @@ def _faithful_tokenizer(folder: Path, model_name: str) -> Any:
         _round_trip(as_labelled),
     )
     return as_labelled
+
+
+def _take_processors_template(loaded: LoadedTokenizer) -> None:
+    """Some multimodal models have their chat template only in the processor's file, which no tokenizer reads."""
+    if not loaded.tokenizer.chat_template and "chat_template.json" in loaded.files:
+        template = json.loads(loaded.files["chat_template.json"])["chat_template"]
+        loaded.tokenizer.chat_template = template
+        loaded.files["chat_template.jinja"] = template.encode()
+
+
+def _name_own_class(loaded: LoadedTokenizer) -> None:
+    """transformers knows that Qwen3.5 names Qwen2's class wrongly, but not once its text model is saved alone."""
+    own_class = type(loaded.tokenizer).__name__
+    settings = json.loads(loaded.files.get("tokenizer_config.json", "{}"))
+    if own_class not in ("TokenizersBackend", settings.get("tokenizer_class", own_class).removesuffix("Fast")):
+        loaded.files["tokenizer_config.json"] = json.dumps(settings | {"tokenizer_class": own_class}, indent=2).encode()
 
 
 def _round_trip(tokenizer: Any) -> str:

@@ -51,6 +51,8 @@ def make_sampler(settings: TrainSettings, learner: Learner, episodes: Episodes |
         return BuiltinSampler(learner.policy, episodes)
     if "w4a8" in (settings.quant.scheme, settings.quant.head_scheme):
         raise QarlError("vLLM cannot replace the weights of a w4a8 layer. Use w4a16 or w8a8, or --sampler builtin.")
+    if learner.state.folder.config.is_recurrent:
+        raise QarlError("--sampler vllm does not take a model with recurrent layers. Use --sampler builtin.")
     assert settings.sampler.vllm_url
     server = Server(settings.sampler.vllm_url, settings.sampler.vllm_timeout)
     state = learner.state

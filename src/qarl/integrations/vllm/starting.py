@@ -10,9 +10,11 @@ from typing import Any
 
 from qarl.errors import QarlError
 from qarl.integrations.vllm.server import VERSION, Server, ServerError
+from qarl.model.config import ModelConfig
 from qarl.model.families import read_config
 from qarl.model.files import local_path
 from qarl.model.folder import ModelFolder
+from qarl.model.specs import AttentionSpec
 from qarl.quant.settings import QuantSettings
 from qarl.settings import flag
 
@@ -31,7 +33,7 @@ class Served:
 
 def how_to_start(folder: ModelFolder, settings: QuantSettings, server: Server) -> str:
     """The two commands that start a server for this run, to end an error with."""
-    return f"Start vLLM {VERSION} with:\n    {_export_command(folder, settings)}\n    {_serve_command(server)}"
+    return f"Start vLLM {VERSION} with:\n    {_export_command(folder, settings)}\n    {_serve_command(server, folder)}"
 
 
 def _export_command(folder: ModelFolder, settings: QuantSettings) -> str:
@@ -49,8 +51,10 @@ def _export_command(folder: ModelFolder, settings: QuantSettings) -> str:
     return shlex.join(map(str, words))
 
 
-def _serve_command(server: Server) -> str:
+def _serve_command(server: Server, folder: ModelFolder) -> str:
     flags = list(SERVE_FLAGS)
+    if _has_longrope(folder.config):
+        flags += ["--max-model-len", str(folder.config.max_positions)]
     host, port = server.address.hostname, server.address.port
     if host and port is not None:
         flags = ["--host", host, "--port", str(port), *flags]
@@ -93,6 +97,13 @@ def _check_model(server: Server, model_config: dict[str, Any], folder: ModelFold
         raise ServerError(f"it computes in {model_config['dtype']}, and not in bfloat16")
     if model_config["logprobs_mode"] != "processed_logprobs":
         raise ServerError("it does not give log-probs after temperature")
+    if _has_longrope(folder.config) and model_config["max_model_len"] > folder.config.max_positions:
+        raise ServerError("with so large a --max-model-len, it takes LongRoPE's long factors and not the short ones")
+
+
+def _has_longrope(config: ModelConfig) -> bool:
+    attentions = [layer.mixer for layer in config.layers if isinstance(layer.mixer, AttentionSpec)]
+    return any(attention.rope.rope_type == "longrope" for attention in attentions)
 
 
 def _check_config(served: dict[str, Any], folder: ModelFolder, changes: dict[str, Any]) -> None:

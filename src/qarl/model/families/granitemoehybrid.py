@@ -3,8 +3,9 @@
 from typing import Any
 
 from qarl.model.config import ModelConfig
+from qarl.model.config_keys import require_values, unimplemented
 from qarl.model.families.granite import GRANITE_KEYS, read_granite
-from qarl.model.hf_config import unimplemented
+from qarl.model.hf_rope import no_rope, read_rope
 from qarl.model.layouts import Layouts
 from qarl.model.specs import MlpSpec
 
@@ -46,10 +47,8 @@ def read(hf: Any) -> ModelConfig:
     # Newer versions of transformers rename "attention" as they read it.
     if set(hf.layer_types) - {"attention", "full_attention"}:
         raise unimplemented("layer_types", "mamba")
-    if hf.num_local_experts:
-        raise unimplemented("num_local_experts", hf.num_local_experts)
-    if hf.position_embedding_type != "rope":
+    if hf.position_embedding_type not in ("rope", "nope", None):
         raise unimplemented("position_embedding_type", hf.position_embedding_type)
-    if getattr(hf, "normalization_function", "rmsnorm") != "rmsnorm":
-        raise unimplemented("normalization_function", hf.normalization_function)
-    return read_granite(hf, MlpSpec(hf.shared_intermediate_size), LAYOUTS)
+    require_values(hf, num_local_experts=0, normalization_function="rmsnorm")
+    rope = read_rope(hf) if hf.position_embedding_type == "rope" else no_rope(hf)
+    return read_granite(hf, MlpSpec(hf.shared_intermediate_size), LAYOUTS, rope)

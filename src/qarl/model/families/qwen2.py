@@ -3,14 +3,13 @@
 from typing import Any
 
 from qarl.model.config import ModelConfig
-from qarl.model.hf_config import read_attention, read_model
+from qarl.model.hf_config import WINDOW_KEYS, read_attention, read_model, read_windows
 from qarl.model.specs import LayerSpec, MlpSpec
 
-# sliding_window has no effect without use_sliding_window, which is refused.
-KEYS = {"sliding_window"}
+KEYS = WINDOW_KEYS
 
 
 def read(hf: Any) -> ModelConfig:
-    attention = read_attention(hf, qkv_bias=True)
+    attentions = [read_attention(hf, window=window, qkv_bias=True) for window in read_windows(hf)]
     mlp = MlpSpec(hf.intermediate_size)
-    return read_model(hf, [LayerSpec(attention, mlp)] * hf.num_hidden_layers)
+    return read_model(hf, [LayerSpec(attention, mlp) for attention in attentions])

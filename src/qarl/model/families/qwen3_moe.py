@@ -3,7 +3,8 @@
 from typing import Any
 
 from qarl.model.config import ModelConfig
-from qarl.model.hf_config import read_attention, read_model
+from qarl.model.families.qwen3 import read_qwen3_attention
+from qarl.model.hf_config import read_model
 from qarl.model.layouts import Layouts
 from qarl.model.specs import LayerSpec, MlpSpec, MoeSpec
 
@@ -16,7 +17,8 @@ KEYS = {
     "num_experts",
     "num_experts_per_tok",
     "num_local_experts",  # Another name for num_experts.
-    "sliding_window",  # It has no effect without use_sliding_window, which is refused.
+    "sliding_window",
+    "use_sliding_window",
 }
 
 LAYOUTS = Layouts(
@@ -34,7 +36,7 @@ LAYOUTS = Layouts(
 
 
 def read(hf: Any) -> ModelConfig:
-    attention = read_attention(hf, qkv_bias=hf.attention_bias, output_bias=hf.attention_bias, qk_norm=True)
+    attention = read_qwen3_attention(hf, hf.sliding_window)
     layers = [LayerSpec(attention, _read_mlp(hf, index)) for index in range(hf.num_hidden_layers)]
     return read_model(hf, layers, layouts=LAYOUTS)
 
