@@ -10,8 +10,9 @@ endif()
 find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
-# The products are the kernels that multiply by weights, keys and values. Their bits do not depend on the width of a vector.
-file(GLOB PRODUCTS CONFIGURE_DEPENDS csrc/attention*.cpp csrc/gemm*.cpp csrc/pack.cpp)
+# The products are the kernels that multiply by weights, keys, values and recurrent states.
+# Their bits do not depend on the width of a vector.
+file(GLOB PRODUCTS CONFIGURE_DEPENDS csrc/attention*.cpp csrc/delta_scan*.cpp csrc/gemm*.cpp csrc/pack.cpp)
 file(GLOB OTHERS CONFIGURE_DEPENDS csrc/*.cpp)
 list(REMOVE_ITEM OTHERS ${PRODUCTS} ${PROJECT_SOURCE_DIR}/csrc/bindings.cpp)
 

@@ -8,7 +8,7 @@ VERL ?= verl==0.9.1
 VERL_VENV ?= $(VENV)-verl
 VLLM_VENV ?= $(VENV)-vllm
 NATIVE := pyproject.toml CMakeLists.txt $(wildcard csrc/*.* csrc/simd/*)
-KERNEL_SUITE := $(addprefix tests/,kernels/test_gemm.py kernels/test_instruction_sets.py kernels/test_attention.py kernels/test_rowwise.py test_exactness.py)
+KERNEL_SUITE := $(addprefix tests/,kernels/test_gemm.py kernels/test_instruction_sets.py kernels/test_attention.py kernels/test_delta.py kernels/test_rowwise.py test_exactness.py)
 CARD_KIT := chardet chartkick clevercsv cloudpickle hypothesis loky platformdirs psutil pydantic pytest tomli-w xxhash
 # Test files run side by side, so their idle threads must sleep and not spin.
 PYTEST := OMP_WAIT_POLICY=PASSIVE $(BIN)/pytest -q --numprocesses auto --maxprocesses 4 --dist loadfile

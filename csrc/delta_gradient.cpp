@@ -1,4 +1,5 @@
 // The backward of what comes before and after the gated DeltaNet's recurrence.
+#include "activations.h"
 #include "delta.h"
 
 namespace qarl {

@@ -1,5 +1,5 @@
 // The backward of the gated DeltaNet's recurrence: scans 2 to 4 of src/qarl/kernels/delta_gradient.py.
-#include "delta.h"
+#include "delta_scan.h"
 
 namespace qarl {
 
@@ -38,7 +38,7 @@ class HeadBackward {
         outputs_(outputs + head * heads.value_dim),
         grad_outputs_(grad_outputs + head * heads.value_dim),
         updates_(updates + head * heads.value_dim),
-        checkpoints_(checkpoints + head * heads.state_size()),
+        checkpoints_(checkpoints + head * state_size(heads)),
         grad_heads_(grad_heads + head * (2 * heads.key_dim + heads.value_dim)),
         grad_logs_(grad_logs + head) {}
 
@@ -50,7 +50,7 @@ class HeadBackward {
     for_blocks_backward(span, [&](int64_t start, int64_t stop) {
       const float* state = state_after;
       if (stop % kCheckpointTokens == 0)
-        state = checkpoints_ + start / kCheckpointTokens * heads_.value_heads * heads_.state_size();
+        state = checkpoints_ + start / kCheckpointTokens * heads_.value_heads * state_size(heads_);
       for (int64_t column = 0; column < heads_.value_dim; column += kStrip) {
         int64_t strip = column * heads_.key_dim;
         values_and_gates(column, start, stop, state ? state + strip : nullptr, grad + strip);
@@ -160,7 +160,7 @@ void delta_scan_gradient(const float* grad_outputs, const float* mixed, const fl
                          float* sums, float* grad_heads, float* grad_logs) {
   const Heads heads{key_heads, value_heads, key_dim, value_dim};
   const Span* spans = reinterpret_cast<const Span*>(span_table);
-  const int64_t size = heads.state_size();
+  const int64_t size = state_size(heads);
   std::fill_n(grad_logs, 2 * tokens * value_heads, 0.f);
 
   auto scan_run = [=](int64_t index, int64_t head) {

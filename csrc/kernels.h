@@ -84,17 +84,19 @@ void add_sparse_weight_gradient(const float* grad, int64_t rows, int64_t capacit
                                 int64_t vocabulary, float* out);
 
 // delta.cpp. kernels/delta.py describes the weights, `States` and `Trace`, and kernels/batch.py the spans.
-// `convolved`, `updates` and `checkpoints` may be null. One head's state is `delta_state_size` floats.
+// `convolved` may be null.
 void delta_mix(const bf16* qkvz, const float* gates, int64_t tokens, int64_t key_heads, int64_t value_heads,
                int64_t key_dim, int64_t value_dim, int64_t conv_size, const float* taps, const float* a_log,
                const float* dt_bias, const int32_t* layout, const int32_t* spans, int64_t segments, bf16* tails,
                float* mixed, float* factors, float* convolved);
+void gated_norm(const float* outputs, const bf16* qkvz, int64_t tokens, int64_t qkvz_size, int64_t heads, int64_t dim,
+                const float* weight, float eps, bf16* out);
+
+// delta_scan.cpp. One head's state is `delta_state_size` floats. `updates` and `checkpoints` may be null.
 int64_t delta_state_size(int64_t key_dim, int64_t value_dim);
 void delta_scan(const float* mixed, const float* factors, int64_t tokens, int64_t key_heads, int64_t value_heads,
                 int64_t key_dim, int64_t value_dim, const int32_t* spans, int64_t segments, float* states,
                 float* outputs, float* updates, float* checkpoints);
-void gated_norm(const float* outputs, const bf16* qkvz, int64_t tokens, int64_t qkvz_size, int64_t heads, int64_t dim,
-                const float* weight, float eps, bf16* out);
 
 // delta_scan_gradient.cpp. kernels/delta_gradient.py describes the runs. `sums` has a state for each run of responses.
 // `grad_heads` gets the gradients of q, k and v for each token and value head, and `grad_logs` those of log(factors).

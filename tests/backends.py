@@ -4,6 +4,7 @@ import os
 from contextlib import contextmanager
 from dataclasses import replace
 
+import pytest
 import torch
 from emulation.remote import emulated_kernels
 
@@ -15,6 +16,8 @@ from qarl.quant.formats import SCALE_RULES, SCHEMES
 
 EMULATED = os.environ.get("QARL_EMULATE", "").split()
 NAMES = EMULATED or os.environ.get("QARL_KERNELS", "").split() or ["reference", *native.instruction_sets()]
+# Triton's interpreter takes milliseconds for each token. Elsewhere, this mark does nothing.
+slow_if_interpreted = pytest.mark.slow if NAMES == ["triton"] else pytest.mark.skipif(False, reason="")
 
 
 def make(name):

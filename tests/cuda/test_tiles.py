@@ -126,7 +126,7 @@ def test_every_attention_tile_gives_the_same_bits(kernels, cache_format, window,
             assert same_bits(attend(runs), whole[[149, 63, 64, 127]]), tile
 
     monkeypatch.setattr(tiling, "ATTENTION_SPLIT", 128)
-    assert not same_bits(attend([(140, CONTEXT)]), whole[140:]), "a split that moved should change bits"
+    assert not same_bits(attend([(70, 80)]), whole[70:80]), "a split that moved should change bits"
 
 
 @pytest.mark.skipif(not INTERPRETED, reason="only the interpreter's products can be counted")

@@ -25,7 +25,7 @@ BUILDS = {
 }
 # As in CMakeLists.txt, these sets compile only the products, and take the other kernels from their base.
 BASES = {"avx512vnni": "avx2", "avxvnni": "avx2"}
-PRODUCTS = ("attention", "gemm", "pack")
+PRODUCTS = ("attention", "delta_scan", "gemm", "pack")
 FLAGS = ["-std=c++20", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi", "-I", ROOT / "csrc"]
 
 

@@ -5,7 +5,7 @@ import random
 import psutil
 import pytest
 import torch
-from backends import NAMES, make, same_bits, threads
+from backends import make, same_bits, slow_if_interpreted, threads
 
 from qarl.errors import QarlError
 from qarl.kernels.batch import TokenBatch
@@ -15,7 +15,6 @@ from qarl.quant.formats import BF16, INT8
 from qarl.records import Segment, pages_for
 
 PAGES = 32
-slow_if_interpreted = [pytest.mark.slow] if NAMES == ["triton"] else []
 
 
 def name_of(heads):
@@ -172,7 +171,7 @@ def test_the_gradient_matches_autograd_in_float64(kernels, heads, prompt, respon
 
 
 @pytest.mark.parametrize("cache_format", [BF16, INT8], ids=lambda each: each.name)
-@pytest.mark.parametrize("window", [1, 16, 27])
+@pytest.mark.parametrize("window", [27, *(pytest.param(size, marks=slow_if_interpreted) for size in (1, 16))])
 @pytest.mark.filterwarnings("ignore:invalid value:RuntimeWarning")  # Triton's interpreter meets NaN.
 def test_no_key_before_the_window_is_read(kernels, cache_format, window):
     group = Group(AttentionHeads(2, 1, 8, 0.3, cache_format, window), 37, [45])

@@ -116,7 +116,7 @@ def test_lora_gradients_follow_from_the_weights_by_the_chain_rule(cpu, scheme):
 def head_gradients(cpu, logits, tokens, grad, scheme=SCHEMES["bf16"]):
     """Ours and float64's, each for the input and then for the weight. The weight's rows have much in common."""
     generator = torch.Generator().manual_seed(1)
-    weight = torch.randn(VOCAB_SIZE, WIDTH, generator=generator) + 3
+    weight = torch.randn(logits.shape[1], WIDTH, generator=generator) + 3
     hidden = torch.randn(len(logits), WIDTH, generator=generator).bfloat16()
     exact = torch.zeros_like(logits, dtype=torch.float64).scatter_(1, tokens[:, None], 1)
     exact = (exact - (logits.double() / TEMPERATURE).softmax(1)) * grad[:, None] / TEMPERATURE
@@ -127,9 +127,9 @@ def head_gradients(cpu, logits, tokens, grad, scheme=SCHEMES["bf16"]):
     return (grad_hidden, grad_weight), exact_products(exact, hidden, weight, scheme)
 
 
-def peaked_logits(rows):
+def peaked_logits(rows, vocab_size=VOCAB_SIZE):
     """A few likely tokens, and a long tail that has some hundredths of the probability."""
-    ranks = torch.rand(rows, VOCAB_SIZE).argsort(1) + 1
+    ranks = torch.rand(rows, vocab_size).argsort(1) + 1
     logits = -1.5 * TEMPERATURE * ranks.log()
     return logits, torch.multinomial((logits / TEMPERATURE).softmax(1), 1)[:, 0]
 
@@ -142,6 +142,14 @@ def test_the_head_skips_most_of_the_vocabulary_and_stays_close(cpu, scheme, conf
     ours, exact = head_gradients(cpu, logits, tokens, torch.randn(12), scheme_of(scheme, 8))
     assert error(ours[0], exact[0]) < 0.015 and error(ours[1], exact[1]) < 0.01
     assert ours[1].any(1).float().mean() < 0.3
+
+
+@pytest.mark.slow
+def test_the_head_stays_close_with_a_vocabulary_of_262k(cpu):
+    logits, tokens = peaked_logits(12, 262_208)
+    tokens[0] = 262_207
+    ours, exact = head_gradients(cpu, logits, tokens, torch.randn(12))
+    assert error(ours[0], exact[0]) < 0.015 and error(ours[1], exact[1]) < 0.01
 
 
 def test_a_flat_distribution_has_the_whole_vocabularys_gradient(cpu):

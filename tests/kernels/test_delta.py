@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 import torch.nn.functional as F
-from backends import same_bits, threads
+from backends import make, same_bits, slow_if_interpreted, threads
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from qarl.kernels.autograd import Ops
@@ -146,16 +146,19 @@ def test_the_oracle_is_transformers_layer():
     [
         # Prompts and responses shorter than the convolution, one with no tokens, and two runs of responses.
         pytest.param(ODD, ((5, 1, 0, 2, CHECKPOINT_TOKENS, 4), (1, 3, 0), (2,)), id="odd"),
-        pytest.param(NO_TAIL, ((CHECKPOINT_TOKENS, 3, 0),), id="prompt-ends-at-a-checkpoint"),
+        pytest.param(
+            NO_TAIL, ((CHECKPOINT_TOKENS, 3, 0),), id="prompt-ends-at-a-checkpoint", marks=slow_if_interpreted
+        ),
         pytest.param(NO_TAIL, ((4, 0),), id="only-an-empty-response"),
-        pytest.param(RAGGED, ((4, 3, 2),), id="ragged"),
-        pytest.param(REAL, ((2, 1, 1),), id="real"),
+        pytest.param(RAGGED, ((4, 3, 2),), id="ragged", marks=slow_if_interpreted),
+        pytest.param(REAL, ((2, 1, 1),), id="real", marks=slow_if_interpreted),
     ],
 )
 def test_results_and_gradients_match_float64(kernels, heads, groups):
     check_against_float64(kernels, heads, groups, random_inputs(heads, sum(map(sum, groups))), random_weights(heads))
 
 
+@slow_if_interpreted
 def test_saturated_gates_and_tokens_of_zeros_match_float64(kernels):
     qkvz, gates = random_inputs(ODD, 20)
     qkvz[:2] = 0
@@ -174,7 +177,7 @@ def test_gradients_do_not_drift_over_a_long_response(kernels):
 
 @pytest.mark.parametrize(
     "heads",
-    [ODD, RAGGED, NO_TAIL, pytest.param(REAL, marks=pytest.mark.slow)],
+    [ODD, *(pytest.param(heads, marks=slow_if_interpreted) for heads in (RAGGED, NO_TAIL, REAL))],
     ids=["odd", "ragged", "no-tail", "real"],
 )
 def test_decoding_and_any_chunks_give_the_bits_of_training(kernels, heads):
@@ -202,6 +205,7 @@ def test_decoding_and_any_chunks_give_the_bits_of_training(kernels, heads):
     assert states.recurrent[0].isnan().all() and states.tails[0].isnan().all()
 
 
+@slow_if_interpreted
 def test_a_state_has_the_same_bits_wherever_its_tokens_were_cut(kernels):
     """The results are rounded to bf16, which would hide most differences in a last bit."""
     length = CHECKPOINT_TOKENS + 6
@@ -216,6 +220,7 @@ def test_a_state_has_the_same_bits_wherever_its_tokens_were_cut(kernels):
     assert same_bits(states.recurrent[1], states.recurrent[2]) and same_bits(states.tails[1], states.tails[2])
 
 
+@slow_if_interpreted
 def test_a_backward_repeats_in_every_bit(kernels):
     groups = ((3, 4, 2, 5), (2, 3, 1))
     heads = replace(REAL, num_value_heads=4) if kernels.name == "cpu" else ODD
@@ -223,6 +228,15 @@ def test_a_backward_repeats_in_every_bit(kernels):
     with threads(5):
         first, second = (train(kernels, heads, groups, *arguments) for _ in range(2))
     assert all(map(same_bits, first, second))
+
+
+def test_vnni_without_bf16_gives_the_bits_of_avx2(kernels):
+    if not kernels.instruction_set.endswith("vnni"):
+        pytest.skip("only these sets promise it")
+    batch, _ = training_batch(kernels, ((100, 400),))
+    inputs = (*random_inputs(REAL, 500), for_kernels(kernels, random_weights(REAL)), batch)
+    results = [each.delta.forward(*inputs, each.delta.new_states(2, REAL), REAL) for each in (kernels, make("avx2"))]
+    assert same_bits(*results)
 
 
 class Allocations(TorchDispatchMode):

@@ -127,7 +127,7 @@ def test_each_expert_gives_its_rows_the_bits_of_a_dense_gemm(kernels, scheme):
         assert same_bits(grouped[start:end], dense)
 
 
-def test_rows_find_their_own_among_512_experts(kernels):
+def test_rows_find_their_own_among_512_experts_in_the_forward_and_the_backward(kernels):
     weights, x = uneven(512, 3, 8).bfloat16(), uneven(6, 8).bfloat16()
     chosen = torch.tensor([0, 255, 256, 256, 300, 511])
     offsets = torch.searchsorted(chosen, torch.arange(513), out_int32=True).to(kernels.device)
@@ -135,6 +135,16 @@ def test_rows_find_their_own_among_512_experts(kernels):
     result = kernels.gemm(x.to(kernels.device), weight, offsets, dtype=torch.float32)
     exact = (weights[chosen].double() @ x.double()[..., None])[..., 0]
     torch.testing.assert_close(result.cpu().double(), exact, rtol=1e-4, atol=1e-4)
+
+    grad, grad_weights = torch.randn(6, 3).bfloat16(), torch.zeros(512, 3, 8, device=kernels.device)
+    on_device = kernels.gradients.for_products(grad.to(kernels.device))
+    products = kernels.gemm_backward(weight)
+    products.add_weight_gradient(on_device, x.to(kernels.device), offsets, [(slice(None), grad_weights)])
+    ours = products.input_gradient(on_device, offsets), grad_weights
+    leaves = [each.double().requires_grad_() for each in (x, weights)]
+    expected = torch.autograd.grad(leaves[1][chosen] @ leaves[0][..., None], leaves, grad.double()[..., None])
+    for gradient, exact in zip(ours, expected, strict=True):
+        assert ((gradient.cpu() - exact).flatten(1).norm(dim=1) <= 0.01 * exact.flatten(1).norm(dim=1)).all()
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

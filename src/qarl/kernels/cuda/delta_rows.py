@@ -11,6 +11,7 @@ from torch import Tensor
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cuda.launch import launch, row_tile, tiles
 from qarl.kernels.cuda.numerics import narrow, widen
+from qarl.kernels.cuda.rowwise import times_sigmoid
 from qarl.kernels.delta import L2_EPS, DeltaHeads, DeltaWeights, States, Trace
 
 _L2_EPS = tl.constexpr(L2_EPS)
@@ -80,11 +81,6 @@ def head_columns(head, KEY_HEADS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM
 
 
 @triton.jit
-def sigmoid(x):
-    return 1 / (1 + tl.exp(tl.minimum(-x, 87.0)))
-
-
-@triton.jit
 def _softplus(x):
     """max(x, 0) + ln(1 + e^-|x|), where ln(1 + y) = 2 atanh(y / (2 + y)). Adding 1 would round a small y away."""
     y = tl.exp(-tl.abs(x))
@@ -130,7 +126,7 @@ def _delta_mix(
     if convolved is not None:
         tl.store(convolved + row * WIDTH + column, total, inside)
 
-    activated = total * sigmoid(total)
+    activated = times_sigmoid(total, total)
     if head < 2 * KEY_HEADS:
         length = tl.where(head < KEY_HEADS, KEY_DIM**-0.5, 1.0)
         activated *= length / tl.sqrt_rn(tl.sum(activated * activated, 1, keep_dims=True) + _L2_EPS)
@@ -139,7 +135,7 @@ def _delta_mix(
         at_b = row * (2 * VALUE_HEADS) + value_head
         b, a = tl.load(gates + at_b, is_due, other=0), tl.load(gates + at_b + VALUE_HEADS, is_due, other=0)
         log_decay = -tl.exp(tl.load(a_log + value_head)) * _softplus(a + tl.load(dt_bias + value_head))
-        tl.store(factors + at_b, sigmoid(b), is_due)
+        tl.store(factors + at_b, times_sigmoid(1.0, b), is_due)
         tl.store(factors + at_b + VALUE_HEADS, tl.exp(log_decay), is_due)
     tl.store(mixed + row * WIDTH + column, activated, inside)
 
@@ -171,4 +167,5 @@ def _gated_norm(
     x = tl.load(outputs + at, inside, other=0)
     z = widen(tl.load(qkvz + row * STRIDE + (STRIDE - HEADS * DIM) + column, inside, other=0))
     normed = x / tl.sqrt_rn(tl.sum(x * x, 1, keep_dims=True) / DIM + eps)
-    tl.store(result + at, narrow(normed * tl.load(weight + channel, channel < DIM, other=0) * (z * sigmoid(z))), inside)
+    gain = tl.load(weight + channel, channel < DIM, other=0)
+    tl.store(result + at, narrow(normed * gain * times_sigmoid(z, z)), inside)

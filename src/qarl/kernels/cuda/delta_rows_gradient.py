@@ -6,9 +6,10 @@ import triton.language as tl
 from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
-from qarl.kernels.cuda.delta_rows import head_columns, head_constants, load_span, sigmoid
+from qarl.kernels.cuda.delta_rows import head_columns, head_constants, load_span
 from qarl.kernels.cuda.launch import launch, row_tile, tiles
 from qarl.kernels.cuda.numerics import narrow, widen
+from qarl.kernels.cuda.rowwise import times_sigmoid
 from qarl.kernels.delta import L2_EPS, DeltaHeads, DeltaWeights
 
 _L2_EPS = tl.constexpr(L2_EPS)
@@ -81,7 +82,7 @@ def _gated_norm_gradient(
     # Rows past the end are zeros, which must not be divided by zero if eps is.
     inverse_size = tl.rsqrt(tl.where(row < count, tl.sum(x * x, 1, keep_dims=True) / DIM + eps, 1.0))
     normed = x * inverse_size
-    sigmoid_z = sigmoid(z)
+    sigmoid_z = times_sigmoid(1.0, z)
     tl.store(grad_qkvz + at_z, narrow(grad * normed * gain * _silu_slope(z, sigmoid_z)), inside)
     gated = grad * z * sigmoid_z
     tl.store(parts + tile * (HEADS * DIM) + column, tl.sum(gated * normed, 0, keep_dims=True), channel < DIM)
@@ -103,7 +104,7 @@ def _activation_gradient(
     channel = tl.arange(0, COLUMNS)[None, :]
     at, inside = row * WIDTH + start + channel, (row < count) & (channel < dim)
     x = tl.load(convolved + at, inside, other=0)
-    sigmoid_x = sigmoid(x)
+    sigmoid_x = times_sigmoid(1.0, x)
 
     grads = grad_heads + row * (VALUE_HEADS * PER_HEAD) + channel
     if head < 2 * KEY_HEADS:
