@@ -24,10 +24,10 @@ CALLS = [call("double", n=n) for n in range(48)]
 BAD_CALLS = [call("absent"), call("double", m=1), "<tool_call>{oops</tool_call>", "<tool_call>[1]</tool_call>"]
 
 
-def save(folder, template=TEMPLATE, **changes):
+def save(folder, template=TEMPLATE, family="llama", **changes):
     tokenizer = tiny.make_tokenizer(template)
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|start|>"]})
     tokenizer.add_tokens(["<tool_response>", "</tool_response>", *CALLS, *BAD_CALLS])
-    tiny.make_model("llama", vocab_size=len(tokenizer), **changes).save_pretrained(folder)
+    tiny.make_model(family, vocab_size=len(tokenizer), **changes).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return folder

@@ -1,13 +1,14 @@
 """The checks of `qarl doctor`, on a small random model that is made in memory."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 from torch import Tensor
 
 from qarl.errors import QarlError
+from qarl.kernels.delta import DeltaHeads
 from qarl.kernels.heads import AttentionHeads
 from qarl.kernels.protocol import Kernels
 from qarl.kernels.reference import ReferenceKernels
@@ -16,7 +17,7 @@ from qarl.model.config import ModelConfig
 from qarl.model.packing import response_logprobs
 from qarl.model.plan import Plan, make_plan
 from qarl.model.rope import RopeSpec
-from qarl.model.specs import AttentionSpec, LayerSpec, MlpSpec, MoeSpec
+from qarl.model.specs import AttentionSpec, DeltaNetSpec, LayerSpec, MlpSpec, MoeSpec
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
 from qarl.quant import formats as quant
@@ -32,6 +33,10 @@ _ATTENTION = AttentionSpec(
     output_bias=True,
     qk_norm=True,
 )
+_WINDOWED = AttentionSpec(
+    replace(_ATTENTION.heads, window=24, rotary_dim=32), replace(_ATTENTION.rope, rotary_dim=32), output_gate=True
+)
+_DELTA_NET = DeltaNetSpec(DeltaHeads(num_key_heads=1, num_value_heads=2, key_dim=64, value_dim=64, conv_size=4))
 _CONFIG = ModelConfig(
     model_type="random",
     vocab_size=331,
@@ -41,7 +46,8 @@ _CONFIG = ModelConfig(
     tie_word_embeddings=False,
     layers=(
         LayerSpec(_ATTENTION, MlpSpec(intermediate_size=256)),
-        LayerSpec(_ATTENTION, MoeSpec(intermediate_size=128, num_experts=4, top_k=2, renormalize=True)),
+        LayerSpec(_DELTA_NET, MlpSpec(intermediate_size=128, activation="gelu_tanh")),
+        LayerSpec(_WINDOWED, MoeSpec(intermediate_size=128, num_experts=4, top_k=2, renormalize=True)),
     ),
 )
 # The long prompt's responses cross into a new block of keys.

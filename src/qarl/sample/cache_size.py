@@ -48,6 +48,10 @@ class CacheSize:
         """The slots to allocate, with slot 0."""
         return 1 + self.num_states if self.num_states else 0
 
+    @property
+    def nbytes(self) -> int:
+        return self.num_pages * self.page_bytes + self.num_slots * self.state_bytes
+
     def require(self, pages: int) -> None:
         """Refuse a sequence that may grow to more pages than there are."""
         if pages <= self.num_pages:

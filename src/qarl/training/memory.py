@@ -3,23 +3,23 @@
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import replace
 
 import psutil
 import torch
 
 from qarl.distributed.ranks import ALONE, Ranks
 from qarl.errors import QarlError
-from qarl.kernels.cache import bytes_per_head
 from qarl.kernels.cores import memory_limit
+from qarl.kernels.delta import CHECKPOINT_TOKENS, DeltaHeads
 from qarl.kernels.lm_head import LOGITS_KEPT, LOGITS_PER_CHUNK, TALL_CHUNK_ROWS
 from qarl.kernels.select import select_kernels
 from qarl.model.config import ModelConfig, block_of
 from qarl.model.footprint import packed_bytes
 from qarl.model.plan import bf16_plan, make_plan
-from qarl.model.specs import LayerSpec, MoeSpec, Shape
+from qarl.model.specs import AttentionSpec, DeltaNetSpec, LayerSpec, MoeSpec, Shape
 from qarl.quant.formats import CACHE_FORMATS
-from qarl.records import PAGE_SIZE, pages_for
+from qarl.records import pages_for
+from qarl.sample.cache_size import CacheSize
 from qarl.sample.settings import HOST_CACHE_GIB
 from qarl.training.settings import TrainSettings
 
@@ -196,13 +196,9 @@ def _cache_bytes(config: ModelConfig, settings: TrainSettings, longest_prompt: i
     prompts = math.ceil(settings.loop.prompts_per_step / ranks)
     responses = min(prompts * settings.loop.samples_per_prompt, settings.engine.rollout_batch)
     pages = prompts * pages_for(longest_prompt) + responses * pages_for(settings.longest_response)
-    bytes_per_token = 0
-    for layer in config.layers:
-        heads = replace(layer.mixer.heads, cache_format=CACHE_FORMATS[settings.kv_cache])
-        bytes_per_token += 2 * heads.num_kv_heads * bytes_per_head(heads)
     # By default a GPU's cache shrinks to what is free, so no more than this is needed there either.
     budget = (settings.engine.kv_cache_gib or HOST_CACHE_GIB) * GIB
-    return min(budget, pages * PAGE_SIZE * bytes_per_token)
+    return CacheSize.within(budget, config, CACHE_FORMATS[settings.kv_cache], pages, prompts + responses).nbytes
 
 
 def _update_bytes(
@@ -219,24 +215,47 @@ def _update_bytes(
     kept = sum(by_layer)
     if settings.update.recompute_activations:
         kept = 4 * config.hidden_size * len(config.layers)  # Only each layer's fp32 input.
-    working = 3 * max(by_layer)
+    working = 3 * max(by_layer) * tokens
+    num_prompts = tokens / (longest_prompt + longest_response)
+    for layer in config.layers:
+        if isinstance(layer.mixer, DeltaNetSpec):
+            working = max(working, _scan_bytes(layer.mixer.heads, tokens, num_prompts))
     logits = 4 * min(tokens * config.vocab_size, LOGITS_KEPT + LOGITS_PER_CHUNK)
     if on_gpus and settings.update.backward == "auto":
         logits = 2 * 4 * min(tokens, TALL_CHUNK_ROWS) * config.vocab_size
     # The backward unpacks one weight at a time, to at most bf16, and dequantizes it, to at most fp32.
     dequantized = 6 * max(math.prod(shape) for shape in config.shapes.values())
-    return tokens * (kept + working) + logits + dequantized
+    return tokens * kept + working + logits + dequantized
 
 
 def _activation_bytes(layer: LayerSpec, hidden_size: int) -> int:
     """What one layer keeps of one token for the backward."""
-    q_size, k_size, v_size = layer.mixer.heads.qkv_sizes
-    attention = 2 * (2 * q_size + k_size + v_size)
-    if layer.mixer.qk_norm:
-        attention += 4 * (q_size + k_size)
     mlp = 6 * layer.mlp.intermediate_size
     if isinstance(layer.mlp, MoeSpec):
-        mlp = layer.mlp.top_k * (mlp + 4 * hidden_size)
-    # Each of the two norms keeps its fp32 input and its bf16 output.
-    norms = 12 * hidden_size
-    return norms + attention + mlp
+        mlp = layer.mlp.top_k * (mlp + 4 * hidden_size) + 6 * layer.mlp.shared_size
+    # Each norm keeps its fp32 input and its bf16 output.
+    norms = [layer.norm_before_mixer, layer.norm_after_mixer, layer.norm_before_mlp, layer.norm_after_mlp]
+    num_norms = len(norms) - norms.count(None)
+    return 6 * hidden_size * num_norms + _mixer_bytes(layer.mixer) + mlp
+
+
+def _mixer_bytes(mixer: AttentionSpec | DeltaNetSpec) -> int:
+    if isinstance(mixer, DeltaNetSpec):
+        # q, k, v, z and the result, in bf16. No state is kept: the backward scans again.
+        return 2 * (mixer.heads.qkv_size + 2 * mixer.heads.value_size)
+    q_size, k_size, v_size = mixer.heads.qkv_sizes
+    total = 2 * (2 * q_size + k_size + v_size)
+    if mixer.qk_norm:
+        total += 4 * (q_size + k_size)
+    if mixer.output_gate:
+        total += 2 * q_size
+    return total
+
+
+def _scan_bytes(heads: DeltaHeads, tokens: float, num_prompts: float) -> float:
+    """What the backward of one recurrent layer takes while it runs."""
+    # A state and its gradient, for each checkpoint and for each prompt.
+    num_states = 2 * (tokens / CHECKPOINT_TOKENS + num_prompts)
+    trace = 4 * 2 * (heads.qkv_size + heads.value_size)
+    gradients = 4 * 2 * heads.num_value_heads * (heads.key_dim + heads.value_dim)
+    return num_states * heads.state_bytes + tokens * (trace + gradients)
