@@ -18,6 +18,7 @@ COMMANDS = {
     "mismatch": "show what each scheme costs a model, and the gap between sampler and learner",
     "report": "write one self-contained HTML page about one run or several",
     "export": "write a run's model for serving",
+    "serve": "serve a policy behind OpenAI's API",
     "doctor": "show the device and kernels in use, and check exactness",
 }
 

@@ -21,6 +21,12 @@ class ControlTokens:
         longest_first = sorted(names, key=len, reverse=True)
         self._pattern = re.compile("|".join(map(re.escape, longest_first))) if longest_first else None
 
+    @staticmethod
+    def all_added(tokenizer: Any) -> "ControlTokens":
+        """For tools' results. Not only special tokens: a result must not end itself with </tool_response> either."""
+        names = [token.content for token in tokenizer.added_tokens_decoder.values()]
+        return ControlTokens(name for name in names if not name.isspace())
+
     def at_start(self, text: str) -> str | None:
         """The control token that `text` starts with, if any."""
         match = self._pattern and self._pattern.match(text)

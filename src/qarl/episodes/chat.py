@@ -35,9 +35,7 @@ class Chat:
         self._tokenizer = folder.tokenizer
         self._now = now
         self._template = ChatTemplate(folder.tokenizer, settings.chat_template_args, now)
-        # Not only special tokens: an observation must not end itself with </tool_response> either.
-        added_tokens = [token.content for token in folder.tokenizer.added_tokens_decoder.values()]
-        self._added_tokens = ControlTokens(name for name in added_tokens if not name.isspace())
+        self._added_tokens = ControlTokens.all_added(folder.tokenizer)
 
         if self._template.source is None:
             raise QarlError(f"{folder.name} has no chat template, which episodes need. Use an instruct model.")
