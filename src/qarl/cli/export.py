@@ -18,7 +18,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=FORMATS,
         default="hf",
-        help="The weights in bf16, the codes that were trained, or a LoRA run's adapter. Default: hf.",
+        help="hf (default): the weights in bf16. compressed-tensors, or gguf for llama.cpp: the codes that were "
+        "trained. peft: a LoRA run's adapter.",
     )
     parser.add_argument(
         "--checkpoint",
@@ -26,12 +27,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="Export a checkpoint and not the final model: best (by evaluation), last, or a step's number.",
     )
     parser.add_argument("--json", action="store_true", help="Print the result as JSON.")
-    group = parser.add_argument_group("For compressed-tensors", "A run's own settings replace these defaults.")
+    group = parser.add_argument_group("For compressed-tensors and gguf", "A run's own settings replace these defaults.")
     add_flags(group, QuantSettings.model_fields)
     group.add_argument(
         "--plain-experts",
         action="store_true",
-        help="Store experts like any other layer, even where transformers then cannot load them.",
+        help="In compressed-tensors, store experts like any other layer, even where transformers cannot load them.",
     )
 
 

@@ -55,7 +55,7 @@ def _chosen_step(checkpoints: Checkpoints, choice: str) -> int:
     run = checkpoints.folder.parent
     if not steps:
         if (run / "model").is_dir():
-            raise QarlError(f"{run} has no checkpoint. Only its model/ can be exported, as hf or compressed-tensors.")
+            raise QarlError(f"{run} has no checkpoint. Only its model/ can be exported, in any format but peft.")
         raise QarlError(f"{run} has no checkpoint yet. Wait for one, or run its command again.")
     if choice == "best":
         for path in checkpoints.unreadable():

@@ -4,7 +4,7 @@ import importlib.util
 import logging
 import os
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from qarl.errors import QarlError
 from qarl.export.adapter import write_adapter
 from qarl.export.card import write_card
 from qarl.export.checkpoint import CheckpointModel
+from qarl.export.gguf.file import GGUF_FILE, GgufFile
 from qarl.kernels.select import select_kernels
 from qarl.model.brought_settings import PROMPT_SETTINGS
 from qarl.model.folder import ModelFolder
@@ -23,7 +24,7 @@ from qarl.model.plan import Plan, make_plan
 from qarl.model.saving import save_model
 from qarl.model.weights import Rounder
 from qarl.quant.dither import dither
-from qarl.quant.settings import CacheSettings, QuantSettings
+from qarl.quant.settings import CacheName, CacheSettings, QuantSettings
 from qarl.run import files
 from qarl.run.identity import Identity, stored_settings
 from qarl.sample.calibration import find_calibration
@@ -32,9 +33,11 @@ from qarl.settings import flag, only, user_path
 
 logger = logging.getLogger(__name__)
 
-FORMATS = ("hf", "compressed-tensors", "peft")
-_CONFIGS = ("config.json", "adapter_config.json")
+FORMATS = ("hf", "compressed-tensors", "gguf", "peft")
+_READ_FIRST = ("config.json", "adapter_config.json", GGUF_FILE)
 _REMEDY = "Free some space, or choose another --out."
+
+_Writer = Callable[[Path, Rounder], None]
 
 
 def export(
@@ -49,9 +52,11 @@ def export(
     run = user_path(model)
     out = user_path(out).resolve()
     trained = stored_settings(run)
-    if format != "compressed-tensors" and (changes or plain_experts):
-        name = flag(next(iter(changes), "plain_experts"))
-        raise QarlError(f"{name} applies only to --format compressed-tensors. Leave it out.")
+    if changes and format not in ("compressed-tensors", "gguf"):
+        name = flag(next(iter(changes)))
+        raise QarlError(f"{name} applies only to --format compressed-tensors and gguf. Leave it out.")
+    if plain_experts and format != "compressed-tensors":
+        raise QarlError("--plain-experts applies only to --format compressed-tensors. Leave it out.")
     if checkpoint is not None and not trained:
         raise QarlError(f"{model} is not a run folder, so it has no checkpoints. Name the run, or drop --checkpoint.")
 
@@ -70,19 +75,20 @@ def export(
             adapted = CheckpointModel(run, checkpoint or "last", factors_only=True)
             write_adapter(draft, adapted, Identity.read(run))
         else:
-            if importlib.util.find_spec("compressed_tensors") is None:
-                raise QarlError("this format needs its library. Install it: pip install 'qarl-rl[compressed-tensors]'")
-            from qarl.export.compressed import write_compressed
-
             settings = QuantSettings.parse(inherited(model, QuantSettings.model_fields, changes))
             scheme = settings.scheme
             source = chosen_model()
             plan = _plan(source, settings, trained)
+            # Calibrating can take minutes, so whatever can be refused is refused before it.
+            write: _Writer
+            if format == "gguf":
+                write = GgufFile(source, plan).write
+            else:
+                cache = CacheSettings.parse(inherited(model, CacheSettings.model_fields, {}))
+                write = _compressed_writer(source, plan, plain_experts, cache.for_scheme(scheme))
             kernels = select_kernels()
             calibration = find_calibration(source, settings, kernels, run if trained else None)
-            rounder = Rounder(source.config, kernels, source, calibration)
-            cache = CacheSettings.parse(inherited(model, CacheSettings.model_fields, {}))
-            write_compressed(draft, source, plan, rounder, plain_experts, cache.for_scheme(scheme))
+            write(draft, Rounder(source.config, kernels, source, calibration))
         write_card(draft, inherited(model, PROMPT_SETTINGS, {}))
 
     written = [path for path in out.rglob("*") if path.is_file()]
@@ -108,6 +114,14 @@ def _write_bf16(out: Path, source: ModelFolder, trained: dict[str, Any]) -> None
         return dither(source.value(name), name) if dithers else source.value(name)
 
     save_model(out, source, value, torch.bfloat16)
+
+
+def _compressed_writer(source: ModelFolder, plan: Plan, plain_experts: bool, kv_cache: CacheName) -> _Writer:
+    if importlib.util.find_spec("compressed_tensors") is None:
+        raise QarlError("this format needs its library. Install it: pip install 'qarl-rl[compressed-tensors]'")
+    from qarl.export.compressed import write_compressed
+
+    return lambda out, rounder: write_compressed(out, source, plan, rounder, plain_experts, kv_cache)
 
 
 def _plan(source: ModelFolder, settings: QuantSettings, trained: dict[str, Any]) -> Plan:
@@ -136,8 +150,8 @@ def _new_folder(out: Path) -> Iterator[Path]:
                 files.sync(entry)
             _refuse_other_files(out, but=draft)
             if home == out:
-                # Nothing loads a folder that has no config, so that goes last.
-                for entry in sorted(draft.iterdir(), key=lambda path: path.name in _CONFIGS):
+                # Nothing loads a folder that lacks these, so they go last.
+                for entry in sorted(draft.iterdir(), key=lambda path: path.name in _READ_FIRST):
                     entry.rename(out / entry.name)
             else:
                 out.parent.mkdir(parents=True, exist_ok=True)
