@@ -42,9 +42,7 @@ def mean_gap(tmp_path, family, scheme, **changes):
     model = tiny.save(tmp_path / "model", family, **AS_PUBLISHED.get(family, {}) | changes)
     with serving(model, tmp_path, scheme) as server:
         theirs = server.score(PROMPT, RESPONSE).logprobs
-    gap = (theirs - qarl.load(model, scheme, kv_cache="bf16").logprobs(PROMPT, RESPONSE)).abs().mean()
-    print(f"mean gap {gap:.4f}")
-    return gap
+    return (theirs - qarl.load(model, scheme, kv_cache="bf16").logprobs(PROMPT, RESPONSE)).abs().mean()
 
 
 @needs_llama_cpp

@@ -22,7 +22,7 @@ def texts(reply):
 def test_the_one_model_is_listed_and_any_other_is_not_found(served):
     assert [model.id for model in served.client.models.list()] == [served.name]
     assert served.client.models.retrieve(served.name).max_model_len == 512
-    with pytest.raises(openai.NotFoundError, match="no model .gpt-4."):
+    with pytest.raises(openai.NotFoundError, match=r"no model .gpt-4."):
         served.client.chat.completions.create(model="gpt-4", messages=user("Hi"))
 
 

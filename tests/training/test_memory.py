@@ -48,7 +48,6 @@ def test_the_estimate_covers_what_a_forward_keeps(tiny_model, family):
     with Memory() as counted:
         hidden = response_states(model, [Sequence(tiny.random_ids(20), tiny.random_ids(300))])
     by_layer = [memory._activation_bytes(layer, model.config.hidden_size) for layer in model.config.layers]
-    print(family, counted.now / (320 * sum(by_layer)))
     assert hidden.requires_grad and 0.5 < counted.now / (320 * sum(by_layer)) < 1.5
 
 
@@ -58,7 +57,4 @@ def test_the_estimate_of_a_scan_is_near_its_backwards_peak(tiny_model):
     with Memory() as counted:
         hidden.float().sum().backward()
     estimated = memory._scan_bytes(model.config.layers[0].mixer.heads, 254, 1)
-    print(counted.peak/estimated)
     assert counted.peak == pytest.approx(estimated, rel=0.2)
-    for lora in (0,16):
-        print({k: round(v/GIB,2) for k,v in memory.estimate(read_config(FULL_4B), settings_with(lora_rank=lora), 1).items()})

@@ -96,6 +96,5 @@ def test_the_commands_report_no_mismatch_and_a_runs_own_evaluation(tiny_model, t
     run = train(tiny_model(family), tmp_path / "run", eval_data=held_out, steps=1, reward=reward("every_other"))
     capsys.readouterr()
     [evaluation] = figures("eval", run.path, "--reward", reward("every_other"))["sets"].values()
-    print(evaluation, run.metrics[-1])
     assert evaluation["problems"] == len(HELD_OUT)
     assert evaluation["length"] == run.metrics[-1]["eval/held-out/length"]
