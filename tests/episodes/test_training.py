@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 
 import pytest
+import torch
 from episodes import worlds
 from ranks.launch import train_on
 from training.runs import SHORT, metrics, outcome, responses, write_rows
@@ -43,6 +44,19 @@ def test_a_run_is_exact_counts_only_sampled_tokens_and_resumes_in_every_bit(agen
     assert f"{file} has changed" in caplog.text
     with pytest.raises(qarl.QarlError, match="--max-turns was 3"):
         qarl.train(**settings | {"max_turns": 2}, out=whole.path)
+
+
+def test_score_centering_gets_every_turns_likeliest_tokens(agent):
+    settings = {"learner": "bf16", "objective": "grpo", "correction": "score-centering", "calibration": "none"}
+    learner = qarl.Learner(agent, **settings)
+    rollouts = learner.policy.generate(GAMES[:1], 2, 6, 0.1, environment=PARITY["environment"], max_turns=3)
+    for rollout in rollouts:
+        is_sampled = rollout.top.token_ids == torch.tensor(rollout.token_ids)[:, None]
+        found = is_sampled.any(1) & torch.tensor(rollout.mask)
+        assert found[:6].any() and found[-6:].any()
+        torch.testing.assert_close((rollout.top.logprobs * is_sampled).sum(1)[found], rollout.logprobs[found])
+    learner.forward_backward(rollouts, [1.0, -1.0])
+    assert learner.optim_step()["updates/applied"] == 1
 
 
 def test_holding_out_drops_no_game_for_sharing_its_prompt(agent, tmp_path):

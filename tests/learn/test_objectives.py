@@ -2,17 +2,15 @@ import math
 import subprocess
 import sys
 from dataclasses import fields, replace
-from typing import get_args
 
 import pytest
 import torch
 
 from qarl.errors import QarlError
 from qarl.learn.losses import Responses, compute_losses, learns_from, tbpo_loss
-from qarl.learn.objectives import OBJECTIVES, ObjectiveSettings, make_objective
+from qarl.learn.objectives import CORRECTIONS, OBJECTIVES, ObjectiveSettings, make_objective
 
 BASELINES = [name for name in OBJECTIVES if name not in ("tbpo", "sft")]
-CORRECTIONS = get_args(ObjectiveSettings.model_fields["correction"].annotation)
 ARMS = [
     {"objective": "tbpo"},
     {"objective": "tbpo", "tbpo_beyond_cap": "drop"},

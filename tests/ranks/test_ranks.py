@@ -30,6 +30,7 @@ TWO_TO_LEARN = {"reward": reward("one_group_differs"), "prompts_per_step": 8, "s
 ONE_GROUP = {"reward": reward("every_other"), "prompts_per_step": 1}
 # The other cases have the room to sum their gradients once for each update.
 EACH_MICRO_BATCH = {"gradient_sync": "micro-batch"}
+CENTERED = {"learner": "bf16", "scheme": "w4a8", "objective": "grpo", "correction": "score-centering"}
 CASES = {
     "dense": ("llama", {}, UNEVEN | {"eval_data": HELD_OUT[:2], "eval_temperature": 1.0, "eval_samples": 2}),
     # Of three ranks, the last gets no expert, and two get no prompt.
@@ -47,6 +48,7 @@ MORE_CASES = {
     # The shared expert's gate has one row, so the other ranks hold none of it.
     "recurrent": ("qwen3_5_moe_text", {}, {"optimizer": "muon", "calibration": "auto"}),
     "offset-norms": ("gemma3_text", {}, {"calibration": "auto", "kv_cache": "int8"}),
+    "centered": ("llama", {}, UNEVEN | CENTERED | {"updates_per_step": 2, "lr": 0.0}),
     "baseline": ("llama", {}, {"learner": "bf16", "kl_coef": 0.1, "updates_per_step": 3, "lr": 0.0}),
 }
 

@@ -18,7 +18,7 @@ from qarl.episodes.environment import Observation
 from qarl.episodes.host import EpisodeFailed, Host, Process
 from qarl.episodes.tool_calls import MalformedCall
 from qarl.errors import QarlError
-from qarl.records import EpisodeLog, Message, Problem, Rollout
+from qarl.records import EpisodeLog, Message, Problem, Rollout, TopLogprobs
 
 
 @dataclass(frozen=True)
@@ -195,11 +195,14 @@ class Episode:
         token_ids = last.prompt_ids[prompt_length:] + last.token_ids
         mask = torch.zeros(len(token_ids), dtype=torch.bool)
         logprobs = torch.zeros(len(token_ids), dtype=torch.float32)
+        top = last.top and TopLogprobs(*(part.new_zeros(len(token_ids), part.shape[1]) for part in last.top))
         for turn in self._turns:
             start = len(turn.prompt_ids) - prompt_length
             sampled = slice(start, start + len(turn.token_ids))
             mask[sampled] = True
             logprobs[sampled] = turn.logprobs
+            if top and turn.top:
+                top.token_ids[sampled], top.logprobs[sampled] = turn.top
         return replace(
             last,
             prompt_ids=first.prompt_ids,
@@ -207,6 +210,7 @@ class Episode:
             token_ids=token_ids,
             mask=mask.tolist(),
             logprobs=logprobs,
+            top=top,
             finished=last.finished and not self._is_cut_short,
             entropy=fmean([turn.entropy for turn in self._turns], self._log.turn_lengths),
             max_new_tokens=self._max_new_tokens * self._host.settings.turn_limit,

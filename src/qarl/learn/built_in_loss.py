@@ -6,6 +6,7 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from qarl.learn.centering import expected_score
 from qarl.learn.examples import Example, loss_arguments, padded
 from qarl.learn.losses import Losses, Responses, compute_losses, learns_from
 from qarl.learn.noise import measure_noise
@@ -66,10 +67,15 @@ class BuiltInLoss:
         if passes.state.reference is not None:
             with torch.no_grad():
                 reference = padded(passes.forward(passes.state.reference, batch))
-        logprobs = passes.forward(passes.state.learner_model(), batch)
+        logprobs = passes.forward(passes.state.learner_model(), batch, with_top=self.objective.centers_scores)
+        expected_scores = None
+        if self.objective.centers_scores:
+            expected_scores = padded(map(expected_score, batch, [values[:, 1:] for values in logprobs]))
+            logprobs = [values[:, 0] for values in logprobs]
         for example, values in zip(batch, logprobs, strict=True):
             seen[example] = values.detach()
-        return compute_losses(self.objective, Responses(*loss_arguments(batch, logprobs), reference, noise_kl))
+        responses = Responses(*loss_arguments(batch, logprobs), reference, noise_kl, expected_scores)
+        return compute_losses(self.objective, responses)
 
 
 def _tokens_run(passes: Passes, examples: list[Example]) -> int:

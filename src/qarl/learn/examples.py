@@ -10,7 +10,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from qarl.errors import QarlError
 from qarl.model.config import ModelConfig
-from qarl.records import Rollout, Sequence
+from qarl.records import Rollout, Sequence, TopLogprobs
 
 
 @dataclass(eq=False)
@@ -29,6 +29,10 @@ class Example:
     version: int | None = None
     old_logprobs: Tensor | None = None
     """The learner's on the weights that sampled. None when those are the present weights."""
+    top: TopLogprobs | None = None
+    """The sampler's likeliest tokens, if it was asked for them."""
+    old_top_logprobs: Tensor | None = None
+    """Like `old_logprobs`, for those tokens."""
 
     @property
     def num_trained_tokens(self) -> int:
@@ -99,6 +103,7 @@ def _example(sequence: Sequence, advantage: Any, config: ModelConfig) -> Example
         example.max_new_tokens = sequence.max_new_tokens or length
         example.rollout_logprobs = torch.as_tensor(sequence.logprobs).detach().cpu()
         example.version = sequence.version
+        example.top = sequence.top
     return example
 
 

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Real
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from qarl.errors import QarlError
 from qarl.kernels.protocol import PackedWeight
 from qarl.learn import saved
 from qarl.learn.built_in_loss import BuiltInLoss
+from qarl.learn.centering import require_top
 from qarl.learn.examples import Example, make_examples
 from qarl.learn.mismatch import measure_gap
 from qarl.learn.objectives import ObjectiveSettings, make_objective
@@ -66,7 +67,8 @@ class Learner:
             self._ranks = ranks
             self.state = LearnerState(start.folder, self._settings, ranks, start.run)
             self._steps = saved.restore(start, self.state)
-        self.policy = Policy(start.folder, self._settings, self.state.sampler_model)
+        top_logprobs = self._settings.objective.top_logprobs
+        self.policy = Policy(start.folder, self._settings, self.state.sampler_model, top_logprobs)
         """Samples with the newest weights."""
         self.expects_exact = self._settings.update.learner == "aligned"
         """Whether the rollouts' log-probs should equal the learner's in every bit."""
@@ -95,12 +97,15 @@ class Learner:
             rollouts = as_sequences(rollouts, self.state.folder, self._settings.prompts)
             advantages = [1.0] * len(rollouts)
         examples = make_examples(rollouts, advantages, self.state.folder.config)
+        centers_scores = isinstance(objective, BuiltInLoss) and objective.objective.centers_scores
+        if centers_scores:
+            require_top(examples)
         if self._ranks.size > 1:
             self._ranks.require_same({"rollouts or advantages": _fingerprint(examples)})
         self._note_version(examples)
         trained = [example for example in examples if objective.needs(example)]
         stale = [example for example in trained if example.version not in (None, self.state.version)]
-        self._set_old_logprobs(stale)
+        self._set_old_logprobs(stale, with_top=centers_scores)
 
         outcome = objective.backward(self._passes, examples)
         gap = self._measure_mismatch(outcome.logprobs)
@@ -149,7 +154,8 @@ class Learner:
         if loss is not None:
             settings = ObjectiveSettings.taken_from(settings, objective=loss)
         if built_in := make_objective(settings):
-            return BuiltInLoss(built_in)
+            # With an exact sampler, what centering subtracts is zero.
+            return BuiltInLoss(replace(built_in, centers_scores=False) if self.expects_exact else built_in)
         choice = settings.objective
         if not isinstance(choice, str):
             return UserLoss(NamedFunction.load("objective", choice), settings.kl_coef)
@@ -164,13 +170,18 @@ class Learner:
         if versions and max(versions) != self._sampled.version:
             self._sampled = _Sampled(max(versions))
 
-    def _set_old_logprobs(self, stale: list[Example]) -> None:
+    def _set_old_logprobs(self, stale: list[Example], with_top: bool) -> None:
         """An exact sampler's log-probs are the learner's old ones, so they need no pass of their own."""
         for example in stale:
             example.old_logprobs = example.rollout_logprobs
-        if self._sampled.model is not None:
-            known = [example for example in stale if example.version == self._sampled.version]
-            for example, logprobs in zip(known, self._passes.score(self._sampled.model, known), strict=True):
+            example.old_top_logprobs = example.top.logprobs if example.top else None
+        if self._sampled.model is None:
+            return
+        known = [example for example in stale if example.version == self._sampled.version]
+        for example, logprobs in zip(known, self._passes.score(self._sampled.model, known, with_top), strict=True):
+            if with_top:
+                example.old_logprobs, example.old_top_logprobs = logprobs[:, 0], logprobs[:, 1:]
+            else:
                 example.old_logprobs = logprobs
 
     def _measure_mismatch(self, logprobs: dict[Example, Tensor]) -> dict[str, float]:

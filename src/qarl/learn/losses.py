@@ -23,7 +23,7 @@ class Responses:
     """Padded `[responses, tokens]` tensors. Values outside the mask are ignored."""
 
     logprobs: Tensor
-    """The learner now. Only these carry a gradient."""
+    """The learner now. These carry a gradient."""
     old_logprobs: Tensor
     """The learner when the responses were sampled."""
     rollout_logprobs: Tensor
@@ -35,6 +35,8 @@ class Responses:
     """The starting model. Only the KL penalty needs it."""
     noise_kl: float = 0.0
     """The KL per token that rounding alone puts between two versions of the weights."""
+    expected_scores: Tensor | None = None
+    """What score centering subtracts from each token's ratio. These carry a gradient too."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,8 @@ def compute_losses(objective: Objective, responses: Responses) -> Losses:
     else:
         ratio = bounded.exp()
         clipped = (bounded != log_ratio) & (advantages != 0)
+    if responses.expected_scores is not None:
+        ratio = ratio - responses.expected_scores.where(mask & ~clipped, 0)
     token_losses = -weights * ratio * advantages
     has_gradient = (weights * advantages != 0) & ~clipped
 

@@ -22,6 +22,9 @@ DELTA_LOW = 3e-4
 DELTA_HIGH = 7e-4
 CAP = 2.0
 
+CENTERING_TOKENS = 32
+"""How many of its likeliest tokens the sampler reports at each position, for score centering."""
+
 
 @dataclass(frozen=True)
 class Band:
@@ -60,6 +63,8 @@ class Objective:
     """Whether `log pi` takes the place of the ratio. With advantages of 1, the loss is the cross-entropy."""
     average: Literal["responses", "tokens", "constant"] = "responses"
     correction: Correction | None = None
+    centers_scores: bool = False
+    """Whether the sampler's mean gradient is subtracted from each token's. See centering.py."""
     kl_coef: float = 0.0
     advantage: str = "normalized"
     """The default of --advantage."""
@@ -114,7 +119,7 @@ class ObjectiveSettings(Settings):
     objective: str | Callable[..., Any] = Field(
         "tbpo", description=f"The loss: {', '.join(OBJECTIVES)} (supervised), or your own as FILE.py:FUNCTION."
     )
-    correction: Literal["none", "tis", "mis", "seq-tis", "seq-mis"] = "none"
+    correction: Literal["none", "tis", "mis", "seq-tis", "seq-mis", "score-centering"] = "none"
     """How a baseline corrects for a sampler that differs from the learner. TBPO has its own weight."""
     tbpo_band: Literal["fixed", "auto"] = "fixed"
     """With auto, TBPO's band is widened by the rounding noise that is measured. With fixed, it is the three bounds."""
@@ -130,6 +135,11 @@ class ObjectiveSettings(Settings):
     """Whether a weight beyond the cap is clamped to it, or drops its response."""
     kl_coef: float = Field(0.0, ge=0)
     """The weight of a KL penalty that holds the policy near the starting model."""
+
+    @property
+    def top_logprobs(self) -> int:
+        """How many of its likeliest tokens the loss needs from the sampler."""
+        return CENTERING_TOKENS if self.correction == "score-centering" else 0
 
     @field_validator("objective")
     @classmethod
@@ -157,6 +167,8 @@ def make_objective(settings: ObjectiveSettings) -> Objective | None:
         return None
     if name == "tbpo":
         objective = make_tbpo(settings)
+    elif settings.correction == "score-centering":
+        objective = replace(OBJECTIVES[str(name)], centers_scores=True)
     else:
         objective = replace(OBJECTIVES[str(name)], correction=CORRECTIONS[settings.correction])
     return replace(objective, kl_coef=settings.kl_coef)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from qarl.distributed.ranks import Ranks
+from qarl.learn.centering import logprobs_with_top
 from qarl.learn.examples import Example
 from qarl.learn.settings import UpdateSettings
 from qarl.learn.state import LearnerState
@@ -32,11 +33,12 @@ class Passes:
     settings: UpdateSettings
     ranks: Ranks
 
-    def forward(self, model: Transformer, batch: list[Example]) -> list[Tensor]:
-        """One micro-batch's log-probs, with gradients if they are on."""
+    def forward(self, model: Transformer, batch: list[Example], with_top: bool = False) -> list[Tensor]:
+        """One micro-batch's log-probs, with gradients if they are on. For `with_top`, see `logprobs_with_top`."""
         equals = self.group_equals(batch)
         firsts = list(equals)
-        logprobs = response_logprobs(model, firsts, batch[0].temperature, self.settings.recompute_activations)
+        logprobs_of = logprobs_with_top if with_top else response_logprobs
+        logprobs = logprobs_of(model, firsts, batch[0].temperature, self.settings.recompute_activations)
         # Equal examples share one tensor, so autograd adds up their gradients before it goes through the model.
         shared: dict[Example, Tensor] = {}
         for first, values in zip(firsts, logprobs, strict=True):
@@ -49,16 +51,17 @@ class Passes:
             return {example: [example] for example in examples}
         groups: dict[object, list[Example]] = {}
         for example in examples:
-            inputs = (tuple(example.prompt_ids), tuple(example.token_ids), example.temperature)
+            top_ids = example.top.token_ids.numpy().tobytes() if example.top else None
+            inputs = (tuple(example.prompt_ids), tuple(example.token_ids), example.temperature, top_ids)
             groups.setdefault(inputs, []).append(example)
         return {group[0]: group for group in groups.values()}
 
     @torch.no_grad()
-    def score(self, model: Transformer, examples: list[Example]) -> list[Tensor]:
+    def score(self, model: Transformer, examples: list[Example], with_top: bool = False) -> list[Tensor]:
         """Every example's log-probs, on every rank, with no gradient."""
         own: dict[Example, Tensor] = {}
         for batch in self._own_batches(examples):
-            own.update(zip(batch, self.forward(model, batch), strict=True))
+            own.update(zip(batch, self.forward(model, batch, with_top), strict=True))
         everyones = self.gather(examples, own)
         return [everyones[example] for example in examples]
 

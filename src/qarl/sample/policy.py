@@ -33,11 +33,17 @@ from qarl.user_code import UserFunction
 
 
 class Policy:
-    def __init__(self, folder: ModelFolder, settings: PolicySettings, model: Callable[[], Transformer]) -> None:
-        """`model` gives the present weights, so a learner's policy is never stale."""
+    def __init__(
+        self, folder: ModelFolder, settings: PolicySettings, model: Callable[[], Transformer], top_logprobs: int = 0
+    ) -> None:
+        """`model` gives the present weights, so a learner's policy is never stale.
+
+        `top_logprobs` is how many of the likeliest tokens `generate` reports, for a learner whose loss needs them.
+        """
         self._folder = folder
         self._settings = settings
         self._model = model
+        self._top_logprobs = top_logprobs
 
     @staticmethod
     def of(folder: ModelFolder, settings: PolicySettings) -> "Policy":
@@ -79,6 +85,7 @@ class Policy:
                 "top_k": top_k,
                 "top_p": top_p,
                 "stop": stop,
+                "top_logprobs": self._top_logprobs,
             }
         )
         episode_keywords = {

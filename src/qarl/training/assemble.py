@@ -75,7 +75,8 @@ def load_and_train(
 
     learner = make_learner(settings, folder, model)
     sampling = Sampling.taken_from(settings.sampling, samples=loop.samples_per_prompt)
-    dataset = Dataset(problems, loop.prompts_per_step, sampling, ranks)
+    training_sampling = Sampling.taken_from(sampling, top_logprobs=settings.objective.top_logprobs)
+    dataset = Dataset(problems, loop.prompts_per_step, training_sampling, ranks)
     collector = Collector(rewarder, loop, dynamic_sampling, sampling.max_new_tokens, ranks)
     eval_sampling = Sampling.taken_from(
         sampling, samples=settings.evaluation.eval_samples, temperature=settings.evaluation.eval_temperature

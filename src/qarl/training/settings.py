@@ -205,6 +205,8 @@ class TrainSettings(LearnerSettings):
             raise QarlError("vLLM cannot reproduce qarl's int8 cache. Use --kv-cache bf16, or --sampler builtin.")
         if self.sampler.sampler == "vllm" and self.episodes.user_code:
             raise QarlError("--sampler vllm cannot play episodes. Use --sampler builtin with --tools or --environment.")
+        if self.sampler.sampler == "vllm" and self.objective.correction == "score-centering":
+            raise QarlError("--correction score-centering needs --sampler builtin. With vLLM, use --correction tis.")
         if self.sampling.temperature == 0:
             raise QarlError("training needs a --temperature above 0: greedy samples of one prompt are all the same.")
         self.sampler.check_temperature(self.sampling.temperature)
