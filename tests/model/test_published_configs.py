@@ -190,3 +190,35 @@ def test_it_is_read_without_a_warning_and_has_the_weights_of_transformers(tmp_pa
     with torch.device("meta"):
         text_config = transformers.AutoConfig.from_pretrained(tmp_path).get_text_config()
         assert config.num_parameters == transformers.AutoModelForCausalLM.from_config(text_config).num_parameters()
+
+
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8192}
+
+
+@pytest.mark.parametrize(
+    ("raw", "changes", "named"),
+    [
+        (QWEN3_5["text_config"], {"rope_scaling": _YARN}, "rope_parameters' rope_theta"),
+        (QWEN3_5["text_config"], {"rope_theta": 5.0}, "rope_theta = 5.0"),
+        (QWEN3_5["text_config"], {"partial_rotary_factor": 0.5}, "partial_rotary_factor = 0.5"),
+        (MISTRAL, {"rope_parameters": {"rope_type": "default", "rope_theta": 5.0}}, "rope_theta"),
+        (GEMMA3_1B, {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}, "rope_parameters' factor"),
+        (PHI3, {"use_sliding_window": False}, "use_sliding_window"),
+        (PHI3, {"layer_types": ["full_attention"] * 32}, "layer_types"),
+    ],
+)
+def test_a_value_that_another_key_overrides_is_named(tmp_path, caplog, raw, changes, named):
+    (tmp_path / "config.json").write_text(json.dumps(raw | changes))
+    assert ModelFolder(tmp_path).config.layers
+    [warning] = [record.getMessage() for record in caplog.records if record.name.startswith("qarl")]
+    assert named in warning.partition("Give")[0]
+
+
+def test_a_top_level_original_context_comes_first_as_in_transformers(tmp_path):
+    raw = MISTRAL | {"rope_scaling": _YARN, "original_max_position_embeddings": 1024}
+    (tmp_path / "config.json").write_text(json.dumps(raw))
+    theirs = transformers.AutoConfig.from_pretrained(tmp_path)
+    with torch.device("meta"):
+        transformers.AutoModelForCausalLM.from_config(theirs)
+    ours = ModelFolder(tmp_path).config.layers[0].mixer.rope
+    assert ours.original_max_position_embeddings == theirs.rope_parameters["original_max_position_embeddings"] == 1024

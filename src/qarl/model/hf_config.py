@@ -19,6 +19,7 @@ SHARED_KEYS = {
     "num_key_value_heads",
     "head_dim",
     "max_position_embeddings",
+    "original_max_position_embeddings",
     "rms_norm_eps",
     "rope_parameters",
     "rope_theta",

@@ -14,6 +14,7 @@ from qarl.model.config import ModelConfig
 from qarl.model.config_keys import check_remaining_keys, refuse_huge_sizes, refuse_unimplemented
 from qarl.model.hf_config import SHARED_KEYS
 from qarl.model.multimodal import TEXT_MODELS
+from qarl.model.overridden_keys import warn_of_overridden_keys
 
 
 def model_types() -> list[str]:
@@ -37,12 +38,16 @@ def read_config(raw: dict[str, Any]) -> ModelConfig:
         refuse_unimplemented(other_keys)
         # Copy first: transformers fills in the RoPE parameters in place, and `raw` is saved again with the model.
         values = json.loads(json.dumps(raw), object_hook=_decode_infinity)
-        config = family.read(config_class(**values))
+        hf = config_class(**values)
+        # Its models do this again as they are built, and only then see a top-level original_max_position_embeddings.
+        hf.standardize_rope_params()
+        config = family.read(hf)
     except QarlError:
         raise
     except Exception as error:  # transformers' checks raise many types.
         raise QarlError(f"config.json is not valid: {' '.join(str(error).split()):.300}") from None
     check_remaining_keys(other_keys, config_class)
+    warn_of_overridden_keys(raw, other_keys, hf)
     return config
 
 

@@ -11,7 +11,7 @@ from qarl.model.specs import LayerSpec, MlpSpec
 
 # Published configs have these keys, with these values. transformers does not read them.
 _FIXED = {"attention_bias": False, "full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}
-KEYS = {*_FIXED, "original_max_position_embeddings", "partial_rotary_factor", "sliding_window"}
+KEYS = {*_FIXED, "partial_rotary_factor", "sliding_window"}
 
 _FUSED = {
     "self_attn.q_proj.weight": "self_attn.qkv_proj.weight",
