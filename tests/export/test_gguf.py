@@ -169,6 +169,7 @@ FOUR_LAYERS = {"num_hidden_layers": 4, "layer_types": None}
         ("qwen3_moe", {"norm_topk_prob": False}, "", "norm_topk_prob"),
         ("qwen3_moe", {"decoder_sparse_step": 2}, "", "only some of its layers"),
         ("qwen3_moe", {"mlp_only_layers": [0, 1]}, "", "no experts"),
+        ("granitemoehybrid", {"position_embedding_type": "nope"}, "", "no RoPE in any layer"),
         ("smollm3", {"no_rope_layers": [1, 0]}, "", "no_rope_layers"),
         ("gemma3_text", {}, "", "every 6th layer"),
         ("gemma3_text", SIX_LAYERS, "", "query_pre_attn_scalar other than 32"),

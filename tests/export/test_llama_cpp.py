@@ -160,3 +160,11 @@ def test_a_tokenizer_that_llama_cpp_would_not_match_is_refused(tiny_model, tmp_p
     (model / "model.safetensors").unlink()
     assert main(["export", str(model), "--out", str(tmp_path / "out"), "--format", "gguf", "--scheme", "w8a8"]) == 2
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kind", "takes_spaces"), [("phi3", True), ("phi4-mini", True), ("phi4-mini", False)])
+def test_spaces_that_only_we_would_drop_get_a_warning(tiny_model, tmp_path, capsys, kind, takes_spaces):
+    tokenizer = vocabularies.wrap(vocabularies.KINDS[kind](), roles_take_spaces=takes_spaces)
+    model = with_tokenizer(tiny_model, tmp_path, tokenizer)
+    assert main(["export", str(model), "--out", str(tmp_path / "out"), "--format", "gguf", "--scheme", "bf16"]) == 0
+    assert ("drops the spaces" in capsys.readouterr().err) == (takes_spaces and kind != "phi3")

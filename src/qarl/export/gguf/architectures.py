@@ -106,6 +106,8 @@ def _lacking_in_layers(config: ModelConfig, architecture: Architecture) -> Itera
         yield "experts in only some of its layers"
     if not attention_specs(config):
         yield "no attention layer"
+    if not any(attention.rope.rotary_dim for attention in attention_specs(config)):
+        yield "no RoPE in any layer"
     if architecture.name.endswith("moe") and not config.has_experts:
         yield "no experts"
     for number, layer in enumerate(config.layers, start=1):

@@ -38,9 +38,7 @@ def add_vocabulary(writer: GGUFWriter, source: ModelFolder) -> None:
         raise _refusal(source, "splits text in a way that a GGUF export cannot name")
     writer.add_token_list(tokens)
     writer.add_token_types(types)
-    # Phi-3's added tokens take the spaces after them. llama.cpp does so for a model of that name alone.
-    takes_spaces = any(token["rstrip"] for token in description["added_tokens"])
-    writer.add_name("phi3" if takes_spaces and _PHI3_TOKENS.issubset(tokens) else "qarl")
+    _add_name(writer, description["added_tokens"], tokens)
     _add_special_tokens(writer, source)
     _add_chat_template(writer, source.tokenizer.chat_template)
 
@@ -85,6 +83,20 @@ def _adds_space(tokenizer: Any) -> bool:
     """
     start = tokenizer.eos_token if tokenizer.chat_template and tokenizer.eos_token else ""
     return any(SPACE in token for token in tokenizer.tokenize(start + "a"))
+
+
+def _add_name(writer: GGUFWriter, added_tokens: list[dict[str, Any]], tokens: list[str]) -> None:
+    """Phi-3's added tokens take the spaces after them. llama.cpp does so for a model of that name alone."""
+    is_phi3 = any(token["rstrip"] for token in added_tokens) and _PHI3_TOKENS.issubset(tokens)
+    writer.add_name("phi3" if is_phi3 else "qarl")
+    for token in added_tokens:
+        if token["lstrip"] or (token["rstrip"] and not is_phi3):
+            logger.warning(
+                "this tokenizer drops the spaces beside tokens such as %.80r, and llama.cpp keeps them. "
+                "A prompt that has such spaces gets other ids there.",
+                token["content"],
+            )
+            return
 
 
 def _add_special_tokens(writer: GGUFWriter, source: ModelFolder) -> None:
