@@ -6,8 +6,12 @@ from types import SimpleNamespace
 import pytest
 import tiny
 import transformers
+from episodes import agents
 from tokenizers import Tokenizer, decoders, models, normalizers
 
+from qarl.data.chat_template import ChatTemplate
+from qarl.episodes.tool_calls import ToolCallParser
+from qarl.model.folder import ModelFolder
 from qarl.records import Rollout
 from qarl.sample.detokenizer import Detokenizer
 from qarl.sample.runner import Token
@@ -39,10 +43,10 @@ def folder(request):
     return SimpleNamespace(tokenizer=tokenizer, special_tokens=special_tokens, end_tokens={tokenizer.eos_token_id})
 
 
-def stream(folder, ids, sampling, parser=None):
+def stream(folder, ids, sampling, parser=None, continues_prompt=False):
     """The pieces that a reader gets while the tokens come one by one, and the library's text."""
     detokenizer, choice = Detokenizer(folder), Choice([0], sampling, 0)
-    reader = ChoiceReader(choice, Vocabulary(folder), parser)
+    reader = ChoiceReader(choice, Vocabulary(folder), parser, continues_prompt)
     pieces = []
     for length, id in enumerate(ids, 1):
         choice.tokens.append(Token(id, 0.0, 0.0))
@@ -86,3 +90,23 @@ def test_a_special_token_that_opens_a_call_ends_the_streamed_text(folder):
 def test_the_bytes_of_tokens_spell_their_text(folder):
     text = " ab 日\n🙂<|pause|>"
     assert b"".join(map(Vocabulary(folder).bytes_of, [*folder.tokenizer.encode(text), 999])) == text.encode()
+
+
+@pytest.mark.parametrize("text", [" a b", "a b", "  a", " 日", "<|pause|> a"])
+def test_a_continuation_joins_its_prompt_as_the_tokenizer_would_write_them(folder, text):
+    prompt, ids = (folder.tokenizer.encode(each, add_special_tokens=False) for each in ("b", text))
+    pieces, _ = stream(folder, ids, Sampling(), continues_prompt=True)
+    whole = folder.tokenizer.decode(prompt + ids, skip_special_tokens=True)
+    assert "b" + "".join(piece.text for piece in pieces) == whole
+
+
+@pytest.mark.parametrize("thinking", ["Hm.", "I write <tool_call> tags, then stop.", "<tool_call>"])
+def test_thinking_that_mentions_a_call_stays_in_the_content(tmp_path, thinking):
+    folder = ModelFolder(agents.save(tmp_path))
+    tools = [{"type": "function", "function": {"name": "double", "parameters": {}}}]
+    parser = ToolCallParser(folder, ChatTemplate(folder.tokenizer, {"tools": tools}, now=None), tools)
+    content = f"<think>\n{thinking}\n</think>\n\nLet me check."
+    ids = folder.tokenizer.encode(f"{content}\n{agents.call('double', n=1)}")
+    pieces, _ = stream(folder, ids, Sampling(), parser)
+    assert "".join(piece.text for piece in pieces) == content
+    assert pieces[-1].calls == [{"name": "double", "arguments": {"n": 1}}]

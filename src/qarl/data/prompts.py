@@ -216,6 +216,8 @@ def _render(prompt: Prompt, template: ChatTemplate, settings: PromptSettings) ->
         cases.append(_Case.OTHER_TEMPLATE)
 
     messages = as_messages(escape_prompt(prompt, template), settings)
+    if not messages:
+        raise QarlError("the prompt has only a system message, which the empty --system-prompt removes.")
     text = template.render_started_thinking(messages)
     if text is None:
         text = template.render(messages)

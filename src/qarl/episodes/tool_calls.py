@@ -82,7 +82,13 @@ class ToolCallParser:
         # The parser reads on from the end of the assistant's header, since a template may open the turn with <think>.
         self._header = self._prompt.rpartition(_QUESTION["content"])[2].partition(_THINK)[0]
         self._own_template = getattr(folder.tokenizer, "response_template", None)
-        self._format = self._find_format(template)
+        function = {"name": tool_schemas[0]["function"]["name"], "arguments": {"qarl_argument": "value"}}
+        turn = self._write_turn(template, function)
+        # SmolLM3's template writes no calls, but tells the model how to.
+        has_instructions = "<tool_call>" in self._prompt and '"arguments"' in self._prompt
+        self.calls_are_content = "qarl_argument" not in turn and has_instructions
+        """If so, the template shows an earlier call only if it is in its message's text."""
+        self._format = self._find_format(call_as_text(function) if self.calls_are_content else turn, function)
 
     @property
     def openings(self) -> tuple[str, ...]:
@@ -96,13 +102,8 @@ class ToolCallParser:
         """A turn's raw text as the assistant's message, with any `reasoning_content` and `tool_calls`."""
         return self._parse(text, self._format, self._prompt)
 
-    def _find_format(self, template: ChatTemplate) -> _CallFormat:
-        """The first that reads a call back as the template writes it."""
-        function = {"name": self._tool_schemas[0]["function"]["name"], "arguments": {"qarl_argument": "value"}}
-        turn = self._write_turn(template, function)
-        # SmolLM3's template writes no calls, but tells the model how to.
-        if "qarl_argument" not in turn and "<tool_call>" in self._prompt and '"arguments"' in self._prompt:
-            turn = f"<tool_call>{json.dumps(function)}</tool_call>"
+    def _find_format(self, turn: str, function: dict[str, Any]) -> _CallFormat:
+        """The first that reads `turn` as a call of `function`."""
         for call_format in (_JSON_IN_TAGS, _FUNCTION_TAGS, _BARE_JSON):
             try:
                 calls = self._parse(turn, call_format, prompt="").get("tool_calls")
@@ -151,6 +152,10 @@ class ToolCallParser:
             if not isinstance(function.setdefault("arguments", {}), dict):
                 raise MalformedCall("The tool call's arguments are not a JSON object.")
         return {"role": "assistant", "content": ""} | parsed
+
+
+def call_as_text(function: dict[str, Any]) -> str:
+    return f"<tool_call>\n{json.dumps(function, ensure_ascii=False)}\n</tool_call>"
 
 
 def encodable(value: Any) -> Any:

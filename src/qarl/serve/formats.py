@@ -25,6 +25,8 @@ class Format:
     id_prefix: str
     whole_object: str
     chunk_object: str
+    continues_prompt = False
+    """Whether a client appends the text to its prompt."""
 
     def __init__(self, body: Body, model_name: str, vocabulary: Vocabulary) -> None:
         self.body = body
@@ -93,6 +95,7 @@ class ChatFormat(Format):
 class TextFormat(Format):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    continues_prompt = True
 
     def __init__(self, body: Body, model_name: str, vocabulary: Vocabulary) -> None:
         super().__init__(body, model_name, vocabulary)

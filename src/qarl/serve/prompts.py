@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from qarl.data.chat_template import ChatTemplate
 from qarl.data.control_tokens import ControlTokens, tokenize
 from qarl.data.prompts import PromptSettings, render_prompt
-from qarl.episodes.tool_calls import ToolCallParser
+from qarl.episodes.tool_calls import ToolCallParser, call_as_text
 from qarl.errors import QarlError
 from qarl.model.folder import ModelFolder
 from qarl.records import Message
@@ -46,9 +46,12 @@ class PromptEncoder:
 
         template, parser = self._chat_with(tools_json)
         called = [call.function.name for message in body.messages for call in message.tool_calls]
-        if called and not tools:
+        if called:
             # This refuses a template that knows no tools, and would drop the earlier calls without a word.
-            self._chat_with(json.dumps([{"type": "function", "function": {"name": called[0], "parameters": {}}}]))
+            stand_in = json.dumps([{"type": "function", "function": {"name": called[0], "parameters": {}}}])
+            reader = parser or self._chat_with(stand_in).parser
+            if reader and reader.calls_are_content:
+                messages = [self._with_calls_as_content(message) for message in messages]
         # In a data set such a message is used as it is. From a client, it would choose its own control tokens.
         if len(messages) == 1 and template.wrote(messages[0]["content"]):
             raise ApiError("The message already holds a chat template. Send it to /v1/completions.", "messages")
@@ -79,6 +82,11 @@ class PromptEncoder:
             return _Chat(template, ToolCallParser(self._folder, template, tools))
         except QarlError as error:
             raise ApiError(str(error), "tools", "unsupported_parameter") from None
+
+    def _with_calls_as_content(self, message: Message) -> Message:
+        functions = [call["function"] for call in message.get("tool_calls", [])]
+        calls = [self._added_tokens.escape(function) for function in functions]
+        return message | {"content": "\n".join(filter(None, [message["content"], *map(call_as_text, calls)]))}
 
     def _check_size(self, num_characters: int, param: str) -> None:
         limit = MOST_CHARACTERS_PER_TOKEN * self._max_length

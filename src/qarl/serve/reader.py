@@ -45,7 +45,10 @@ class TextDecoder:
 class ChoiceReader:
     """The whole text is the rollout's. If the model calls tools, it is what the model wrote around the calls."""
 
-    def __init__(self, choice: Choice, vocabulary: Vocabulary, parser: ToolCallParser | None) -> None:
+    def __init__(
+        self, choice: Choice, vocabulary: Vocabulary, parser: ToolCallParser | None, continues_prompt: bool = False
+    ) -> None:
+        """A text that continues its prompt keeps the space at its start, which some tokenizers drop."""
         self._choice = choice
         self._vocabulary = vocabulary
         self._parser = parser
@@ -65,9 +68,18 @@ class ChoiceReader:
         """In characters."""
         self._held = ""
         self._has_finished = False
+        self._may_owe_space = continues_prompt
 
     def read(self, most_tokens: int | None = None) -> Piece | None:
         """The next piece, or None if there is nothing new."""
+        piece = self._next_piece(most_tokens)
+        if piece and self._may_owe_space and (ids := self._seen([token.id for token in piece.tokens])):
+            self._may_owe_space = False
+            if self._vocabulary.loses_space(ids[0]):
+                piece.text = " " + piece.text
+        return piece
+
+    def _next_piece(self, most_tokens: int | None) -> Piece | None:
         if self._has_finished:
             return None
         # The worker sets the rollout after the last token, so it must be read first.
@@ -96,7 +108,7 @@ class ChoiceReader:
         return Piece(text[self._num_sent :], tokens, calls, reason if rollout.finished else "length")
 
     def _calls(self, rollout: Rollout) -> list[dict[str, Any]]:
-        """A call that cannot be read stays in the text."""
+        """If one cannot be read, they all stay in the text."""
         if self._parser:
             with suppress(MalformedCall):
                 return [call["function"] for call in self._parser.parse(rollout.raw_text).get("tool_calls", [])]
@@ -106,12 +118,21 @@ class ChoiceReader:
         """What precedes the first call may have been sent, so it stays as it is. The parser finds the rest."""
         assert self._parser is not None
         text = self._vocabulary.decode(self._seen(rollout.token_ids))
-        before = text[: _first_start(text, self._openings)].rstrip()
-        from_first_call = rollout.raw_text[_first_start(rollout.raw_text, self._openings) :]
+        thinking = self._parser.parse(rollout.raw_text).get("reasoning_content", "")
+        before = text[: self._first_call(text, thinking)].rstrip()
+        from_first_call = rollout.raw_text[self._first_call(rollout.raw_text, thinking) :]
         after = ""
         with suppress(MalformedCall):
             after = self._parser.parse(from_first_call)["content"].strip()
         return "\n".join(filter(None, [before, after]))
+
+    def _first_call(self, text: str, thinking: str) -> int:
+        """An opening that the model only mentions while it thinks starts no call."""
+        first = _first_start(text, self._openings)
+        if not 0 <= text.find(thinking) <= first:
+            return first
+        end = text.find(thinking) + len(thinking)
+        return end + _first_start(text[end:], self._openings)
 
     def _seen(self, ids: list[int]) -> list[int]:
         return [id for id in ids if id not in self._unseen]

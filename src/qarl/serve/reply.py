@@ -29,7 +29,7 @@ class Reply(Response):
         self._worker = worker
         self._job = job
         self._format = format
-        self._readers = [ChoiceReader(choice, vocabulary, parser) for choice in job.choices]
+        self._readers = [ChoiceReader(choice, vocabulary, parser, format.continues_prompt) for choice in job.choices]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         outcome = asyncio.wrap_future(self._job.outcome)

@@ -33,6 +33,10 @@ class Vocabulary:
             return bytes.fromhex(byte[1])
         return name.replace("▁", " ").encode()
 
+    def loses_space(self, id: int) -> bool:
+        """At the start of a text, as SentencePiece's tokens do."""
+        return b" " + self.decode([id]).encode() == self.bytes_of(id)
+
     def may_join_the_next(self, id: int) -> bool:
         """A run of SentencePiece's byte tokens is decoded as a whole: one bad byte spoils those before it."""
         name = self._name(id)
