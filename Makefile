@@ -53,7 +53,7 @@ test-verl:
 	$(MAKE) VENV=$(VERL_VENV) $(VERL_VENV)/.installed-verl
 	$(VERL_VENV)/bin/pytest -q tests/integration/test_verl.py
 
-# The first time, this builds vLLM for the CPU from its source, which takes about half an hour. See docs/vllm.md.
+# The first time, this builds vLLM for the CPU from its source, which takes about half an hour. See docs/gpu.md.
 test-vllm: $(VLLM_VENV)/.built
 	$(MAKE) VENV=$(VLLM_VENV) $(VLLM_VENV)/.installed-vllm
 	$(VLLM_VENV)/bin/pytest -q -s tests/integration/test_vllm.py tests/integration/test_vllm_loader.py $(ARGS)

@@ -1,4 +1,4 @@
-"""Run whatever experiments/results/ still lacks, then write the tables of docs/results.md again."""
+"""Run whatever experiments/results/ still lacks. Then print every table, and write those of docs/results.md."""
 
 import argparse
 import sys
@@ -25,6 +25,8 @@ def main() -> None:
                 work_through(plan)
     except QarlError as error:
         sys.exit(f"error: {error}")
+    for name in tables.TABLES:
+        print(f"## {name}\n\n{tables.markdown(name)}")
     tables.PAGE.write_text(tables.filled(tables.PAGE.read_text()))
 
 

@@ -1,4 +1,4 @@
-"""The tables of docs/results.md, from the committed results. Each follows a comment `<!-- table: NAME -->`."""
+"""The studies' tables, from the committed results. In docs/results.md, one follows a comment `<!-- table: NAME -->`."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -29,13 +29,14 @@ MODELS = {
 Rows = Iterator[list[str]]
 
 
-def filled(page: str) -> str:
-    def table(match: re.Match[str]) -> str:
-        heading, *rows = TABLES[match[2]]()
-        lines = [f"| {' | '.join(row + [''] * (len(heading) - len(row)))} |" for row in (heading, *rows)]
-        return "\n".join([match[1], lines[0], "|---" * len(heading) + "|", *lines[1:], ""])
+def markdown(name: str) -> str:
+    heading, *rows = TABLES[name]()
+    lines = [f"| {' | '.join(row + [''] * (len(heading) - len(row)))} |" for row in (heading, *rows)]
+    return "\n".join([lines[0], "|---" * len(heading) + "|", *lines[1:], ""])
 
-    return re.sub(r"(<!-- table: ([\w-]+) -->\n)\n(?:\|.*\n)*", table, page)
+
+def filled(page: str) -> str:
+    return re.sub(r"(<!-- table: ([\w-]+) -->\n\n)(?:\|.*\n)*", lambda match: match[1] + markdown(match[2]), page)
 
 
 def finals(arm: str) -> list[Result]:

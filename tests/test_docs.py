@@ -176,6 +176,6 @@ def test_the_signatures_that_editors_read_are_current():
 
 
 def test_every_metric_is_documented(finished):
-    page = (ROOT / "docs/metrics.md").read_text()
+    page = (ROOT / "docs/runs.md").read_text()
     keys = {re.sub("held-out|math", "NAME", key) for row in metrics(finished) for key in row}
     assert {key for key in keys if f"`{key}`" not in page} == set()

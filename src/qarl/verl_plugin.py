@@ -1,4 +1,4 @@
-"""TBPO as a policy loss of verl, which imports this module in each of its processes. See docs/verl.md.
+"""TBPO as a policy loss of verl, which imports this module in each of its processes. See docs/migrating.md.
 
 It only translates verl's arguments for `learn/losses.py`, and must not import the kernels.
 """

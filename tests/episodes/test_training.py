@@ -34,7 +34,7 @@ def test_a_run_is_exact_counts_only_sampled_tokens_and_resumes_in_every_bit(agen
         assert (row["tokens/generated"], row["response/length"]) == (sum(lengths), fmean(lengths))
         assert row["tokens/trained"] == sum(each["tokens"] for each in rows if each["advantage"])
         assert (row["episode/turns"], row["episode/calls"], row["episode/failed_calls"]) == (3, 24, 0)
-    documented = (Path(__file__).parents[2] / "docs/metrics.md").read_text()
+    documented = (Path(__file__).parents[2] / "docs/runs.md").read_text()
     assert all(f"`{key}`" in documented for key in whole.metrics[0] if key.startswith("episode/"))
 
     qarl.train(**settings | {"steps": 1}, out=tmp_path / "parts")

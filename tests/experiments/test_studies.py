@@ -103,3 +103,9 @@ def test_the_tables_of_the_docs_are_those_of_the_committed_results():
     assert tables.filled(re.sub(r"(<!-- table.*\n\n)(\|.*\n)+", r"\1", page)) == page, (
         "run: python -m experiments.run tables"
     )
+
+
+@pytest.mark.parametrize("name", tables.TABLES)
+def test_the_committed_results_fill_every_table(name):
+    table = tables.markdown(name)
+    assert len(table.splitlines()) > 2 and tables.MISSING not in table

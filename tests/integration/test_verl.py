@@ -1,4 +1,4 @@
-"""The plug-in inside the real verl, with the settings that docs/verl.md gives. `make test-verl` runs this.
+"""The plug-in inside the real verl, with the settings that docs/migrating.md gives. `make test-verl` runs this.
 
 The plug-in is never imported here: verl must find it.
 """
@@ -32,8 +32,8 @@ from verl.workers.utils.losses import ppo_loss
 
 pytestmark = pytest.mark.slow
 
-DOCS = Path(__file__).parents[2] / "docs"
-USUAL, CUSTOM = (block.split() for block in re.findall(r"```sh\n(.*?)```", (DOCS / "verl.md").read_text(), re.DOTALL))
+PAGE = (Path(__file__).parents[2] / "docs/migrating.md").read_text()
+USUAL, CUSTOM = (block.split() for block in re.findall(r"```sh\n(.*?)```", PAGE, re.DOTALL))
 ACTOR, CORRECTION = "actor_rollout_ref.actor", "algorithm.rollout_correction"
 RESPONSES, TOKENS = 48, 12
 
@@ -217,7 +217,7 @@ def test_a_fresh_worker_finds_the_loss_and_loads_only_the_objective(update):
 
 
 def test_verl_has_every_key_in_the_table_of_names():
-    cells = re.findall(r"^\|.*\|(.*)\|$", (DOCS / "migrating.md").read_text(), re.MULTILINE)
+    cells = re.findall(r"^\|.*\|(.*)\|$", PAGE, re.MULTILINE)
     keys = re.findall(r"\w+\.[\w.]+", " ".join(cells))
     assert len(keys) > 25
     for key in keys:

@@ -16,10 +16,11 @@ from qarl.training.traffic import traffic
 ROOT = Path(__file__).parents[2]
 
 
-def test_the_scaling_page_has_the_estimators_table_and_the_papers_models_fit_the_cards_that_it_names():
-    table = scaling.calculated()
-    assert table in (ROOT / "docs/scaling.md").read_text()
-    rows = [row.split("|") for row in table.splitlines()]
+def test_the_manual_has_the_estimators_peaks_and_the_papers_models_fit_the_cards_that_it_names():
+    rows = [row.split("|") for row in scaling.calculated().splitlines()[2:]]
+    for first in range(0, len(rows), len(scaling.GPUS)):
+        peaks = [row[5] for row in rows[first : first + len(scaling.GPUS)]]
+        assert "|".join(["", rows[first][1], *peaks, ""]) in (ROOT / "docs/gpu.md").read_text()
     assert [float(row[5]) < 79 for row in rows if row[2] == " 8 "] == [True, True, True, False]
     assert [float(row[5]) < 79 for row in rows if row[2] == " 16 "] == [True] * 4
 

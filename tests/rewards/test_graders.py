@@ -244,7 +244,7 @@ def test_prose_and_hedges_choose_nothing(response):
 
 
 def test_the_manuals_table_of_verdicts_is_true():
-    manual = (Path(__file__).parents[2] / "docs/rewards.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/data.md").read_text()
     table = re.findall(r"^\| `(.+?)` \| `(.+?)` \| (right|wrong) \|", manual, re.MULTILINE)
     assert len(table) > 10
     assert [grade(response, answer) for response, answer, _ in table] == [row[2] == "right" for row in table]

@@ -244,7 +244,7 @@ def test_a_function_from_a_module_that_workers_cannot_import_still_runs():
 
 
 def test_the_manuals_rewards_run(tmp_path):
-    source = "\n".join(re.findall(r"(?s)```python\n(.*?)```", (EXAMPLES.parent / "docs/rewards.md").read_text()))
+    source = "\n".join(re.findall(r"(?s)```python\n(.*?)```", (EXAMPLES.parent / "docs/data.md").read_text()))
     (tmp_path / "manual.py").write_text(source)
     rewards = [f"{tmp_path}/manual.py:{name}" for name in re.findall(r"def (\w+)", source)]
     assert score(rewards, "19", "20.", "20").total == [1, 1, 0]

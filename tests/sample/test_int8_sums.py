@@ -1,4 +1,4 @@
-"""The experiment behind the w8a8 gap in docs/vllm.md."""
+"""The experiment behind the w8a8 gap in docs/gpu.md."""
 
 import platform
 import sys
