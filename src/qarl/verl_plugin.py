@@ -60,6 +60,7 @@ def policy_loss(
     losses = compute_losses(objective, responses)
 
     # verl averages losses of tokens, over the whole update's micro-batches and ranks. Give each token its response's.
+    # A row with no token adds nothing, but verl counts it among the responses. `qarl.tbpo_loss` does not.
     token_losses = losses.loss[:, None].expand_as(mask)
     loss = agg_loss(token_losses, mask, loss_agg_mode, **config.global_batch_info)
     num_responses = max(int(mask.any(-1).sum()), 1)
@@ -87,7 +88,12 @@ def _one_per_response(advantages: Tensor, mask: Tensor) -> Tensor:
 
 
 def _log_ratios(weights: Tensor | None, mask: Tensor) -> Tensor | float:
-    """Each token's `log pi_old - log mu`. verl does not tell a loss how it made `weights`, so they are checked."""
+    """Each token's `log pi_old - log mu`. verl does not tell a loss how it made `weights`, so they are checked.
+
+    verl gives a loss no log-probs of the sampler. With rollout_is=token and no threshold, its weights are the tokens'
+    ratios, bounded only at e^±20. Those of rollout_is_batch_normalize cannot be told from them. Tokens that rollout_rs
+    rejects are outside `mask`, so TBPO's means are over the rest.
+    """
     if weights is None:
         _warn_once(
             f"TBPO got no rollout weights, so it does not correct for the sampler: its weight is 1. {_RATIOS_REMEDY} "

@@ -51,7 +51,11 @@ class Learner:
     """A model in training. `model` is a hub name, a model folder, a run folder, or a folder that `save` wrote.
 
     From the last two, it goes on with their settings and their optimizer's state. `settings` are those of
-    quantization, prompts, the engine, the learner, the objective and the optimizer.
+    quantization, prompts, the engine, the learner, the objective and the optimizer. `seed` fixes the first values of
+    LoRA's adapters.
+
+    With another `optimizer` or `lora_rank`, it starts afresh from the saved weights, which for a run are those of
+    model/. Giving `lr` drops the stored schedule.
     """
 
     def __init__(self, model: str | os.PathLike[str] | saved.Start, scheme: str | None = None, **settings: Any) -> None:
@@ -85,10 +89,14 @@ class Learner:
     ) -> Metrics:
         """Add the gradient of the mean loss over `rollouts`. Gradients add up until `optim_step`.
 
-        An advantage is a number for a response, or a tensor with one for each of its tokens. `loss` is an objective's
-        name, or a function with `qarl.tbpo_loss`'s five arguments. By default it is the `objective` setting.
+        An advantage is a number for a response, or a tensor with one for each of its tokens, which may be padded with
+        0. `loss` is an objective's name, or a function with `qarl.tbpo_loss`'s five arguments. By default it is the
+        `objective` setting.
 
         "sft" needs no advantages. Without them it also takes lists of messages, and trains the assistant's turns.
+
+        The metrics are `loss`, `mismatch/max_abs`, `mismatch/kl`, `band/dropped`, `responses/trained`,
+        `tokens/trained` and any of the loss's own. An interrupted backward drops the whole gradient, with a warning.
         """
         objective = self._objective(loss)
         if advantages is None:
@@ -120,9 +128,13 @@ class Learner:
         }
 
     def optim_step(self, lr: float | None = None) -> Metrics:
-        """Apply the gradient, clear it, and quantize the weights again. With no gradient, nothing changes.
+        """Apply the gradient, clear it, and quantize the weights again.
 
-        By default `lr` follows the optimizer's settings, with one step of their schedule for each call.
+        With no gradient, or one that is not finite, the weights stay. By default `lr` follows the optimizer's
+        settings, with one step of their schedule for each call.
+
+        The metrics are `grad_norm`, `updates/applied`, `updates/skipped`, `lr` and `weights/flipped`, which counts
+        from the weights that sampled the last rollouts.
         """
         if lr is None:
             lr = self._settings.optimizer.lr_at(self._steps + 1)
@@ -146,7 +158,11 @@ class Learner:
         }
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write the weights, the settings and the optimizer's state, for `qarl.load` and `qarl.Learner`."""
+        """Write the weights, the settings and the optimizer's state, for `qarl.load` and `qarl.Learner`.
+
+        `folder` must be new, empty or an earlier save, which is replaced in one move. Files that were added to it are
+        kept. A gradient that has not been applied is not saved.
+        """
         return saved.save(folder, self.state, self._settings, self._steps)
 
     def _objective(self, loss: str | Callable[..., Any] | None) -> BuiltInLoss | UserLoss:

@@ -1,4 +1,23 @@
-"""Checkpoints: a folder of safetensors shards and a JSON manifest, all checksummed. docs/runs.md gives the format."""
+"""Checkpoints: a folder of safetensors shards and a JSON manifest, all checksummed.
+
+    checkpoints/step-000050/
+        checkpoint.json
+        shard-00001-model-00001-of-00002.safetensors
+        shard-00001-model-00002-of-00002.safetensors
+
+The first number in a shard's name is its rank's, counted from 1. The keys of checkpoint.json are:
+
+    format      1. A newer format is refused
+    step        the last step done
+    score       its evaluation's score, or null
+    state       the state that is not a tensor
+    shards      each file's XXH3-128 checksum
+    tensors     each tensor's type and shape, as in "float32[8, 5]"
+    checksum    XXH3-128 of `json.dumps` of the other keys, in order
+
+The folder is written under a name that ends in `.partial`, synced and renamed. All its checksums are verified before
+any tensor is restored.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,22 @@
-"""Error tokens: the repeated and garbled stretches of a response. docs/error-tokens.md defines them."""
+"""Error tokens: the repeated and garbled stretches of a response.
+
+A quantized sampler can drift into such text, whose tiny probabilities let its ratios dominate an update. The rules are
+qarl's own and read only the text. The flags change no reward and no gradient.
+
+Repetition is one unit of text repeated exactly, back to back. Sizes are in UTF-8 bytes. It is flagged from:
+- 5 copies and 64 bytes, for words or an equation of under 32 bytes;
+- 3 copies, for longer words or equations;
+- 4 copies and 256 bytes, for digits, punctuation, LaTeX or code.
+
+Garbled text is:
+- U+FFFD other than at the very end, a surrogate, a private-use character, or a control other than tab, form feed and
+  line ends;
+- UTF-8 read as Windows-1252;
+- two scripts that touch, neither being Latin or Greek. Chinese, Japanese and Korean count as one;
+- a Latin word of three or more letters that touches a script which makes up under a tenth of the text's letters.
+
+A loop that varies, such as counting upwards, is not found. Nor is nonsense made of ordinary letters.
+"""
 
 import functools
 import itertools
