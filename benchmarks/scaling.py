@@ -51,6 +51,7 @@ def calculated() -> str:
 
 
 def measured() -> str:
+    """Each figure is the largest among the ranks. The estimate leaves out the freed blocks that `malloc` keeps."""
     lines = [
         "| scheme, optimizer | ranks | peak memory, GiB | estimate | sent in a step, MiB | estimate |",
         "|---|---|---|---|---|---|",

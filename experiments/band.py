@@ -2,7 +2,8 @@
 
 Length: a run takes one more update, of the size that training makes. Long responses of the model before it are scored
 by the model after it. The mean log-ratio of a response's first n tokens is then the `log r` that a step's second
-update would see on a response of n tokens.
+update would see on a response of n tokens. If its spread in w4a16 goes on narrowing with the square root of n, the
+paper's band fits responses of several thousand tokens. That has not been measured.
 
 Learning: the comparison's TBPO arm again, with a wider band.
 """

@@ -1,4 +1,8 @@
-"""Draw docs/comparison.svg from the committed results. It needs matplotlib."""
+"""Draw docs/comparison.svg from the committed results. It needs matplotlib.
+
+No prompt is used twice, so the rollouts' accuracy is on unseen problems. At an arm's chosen rate, the line is the mean
+of the seeds and the shade their range.
+"""
 
 import matplotlib.pyplot as plt
 import numpy as np

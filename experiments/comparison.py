@@ -2,6 +2,7 @@
 
 Each arm trains with seed 0 at each rate. The rate with the best validation accuracy, in the arm's own sampler, is
 trained with the other seeds too. Only runs at that rate are scored on the test problems, after their last step.
+Seed 0 also chose the rate, which flatters it a little in every arm.
 """
 
 import hashlib

@@ -1,7 +1,12 @@
 """Why a CPU vLLM's w8a8 log-probs differ from ours: python -m experiments.int8_sums
 
 vLLM multiplies int8 codes with oneDNN, and so can torch. This samples with oneDNN's sums, with vLLM's rounding around
-them, or with both, and scores the same tokens with our own kernels. It needs an x86-64 CPU, and vLLM does not run.
+them, or with both, and scores the same tokens with our own kernels. It needs an x86-64 CPU, and vLLM does not run,
+so its attention and norms are left out.
+
+Without VNNI, oneDNN adds 128 to each activation and clips the sum of each two products to 16 bits. A GPU, or a CPU
+with VNNI, has only the rounding; this has not been run on such a CPU. The two gaps do not add up, since a wrong sum
+flips later codes as rounding does.
 """
 
 import argparse

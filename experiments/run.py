@@ -1,4 +1,8 @@
-"""Run whatever experiments/results/ still lacks. Then print every table, and write those of docs/results.md."""
+"""Run whatever experiments/results/ still lacks. Then print every table, and write those of docs/results.md.
+
+The comparison's times are CPU seconds of one thread, so set OMP_NUM_THREADS=1. word-problems ran on two threads, and
+needs QARL_DATA.
+"""
 
 import argparse
 import sys

@@ -2,6 +2,8 @@
 
 Each control is one greedy response to each problem, with room to finish. Its first tokens are the response that a
 shorter limit would give, so it is graded at the recipe's limit too. The responses stay in build/ to be read.
+
+A limit tighter than the recipe's does harm: at 40 tokens a second step seldom fits, so the model learns to omit it.
 """
 
 import json

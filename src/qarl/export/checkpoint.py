@@ -17,7 +17,10 @@ logger = logging.getLogger(__name__)
 
 
 class CheckpointModel(ModelFolder):
-    """A checkpoint holds only what is trained. The config, the tokenizer and any frozen weights are a model's."""
+    """A checkpoint holds only what is trained. The config, the tokenizer and any frozen weights are a model's.
+
+    Adapters are merged again on the CPU, so a few values can round differently than on a GPU or on several ranks.
+    """
 
     def __init__(self, run: Path, choice: str, factors_only: bool = False) -> None:
         """`choice` is a step, "last" or "best"."""

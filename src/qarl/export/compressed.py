@@ -46,6 +46,7 @@ class Compressed:
         """Weights that are written as transformers holds them, and not as the family is published."""
 
         # transformers reads experts' codes only in a family that publishes each expert apart, and only fp8 or packed.
+        # It dequantizes them as it loads, and does not quantize their activations.
         if plain_experts:
             self.plain_experts = experts
         elif config.layouts.per_expert is not None:

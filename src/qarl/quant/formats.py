@@ -49,6 +49,7 @@ class Scheme:
         return Scheme(self.activations, BF16, (self.activations.highest,))
 
 
+# A larger divisor clips a group's largest weight, and gives the rest a finer grid. Searching gives the lower KL.
 SCALE_RULES = {
     "absmax": (7.5,),
     "search": tuple(6.75 + step / 8 for step in range(13)),

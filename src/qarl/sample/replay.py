@@ -40,7 +40,9 @@ def bucket(rows: int) -> int:
 
 
 def most_steps(record: Recorder | None) -> int:
-    """How many steps to run between two visits to the scheduler. A row that ends is computed until the next."""
+    """How many steps to run between two visits to the scheduler. Until the next, a row that ends is still computed,
+    and a new request waits.
+    """
     return 1 if isinstance(record, CpuRecorder) else MOST_STEPS
 
 
