@@ -1,4 +1,7 @@
-"""Each rank's memory and traffic: calculated for the paper's models, or measured on CPU ranks beside the estimate."""
+"""Each rank's memory and traffic: calculated for the paper's models, or measured on CPU ranks beside the estimate.
+
+The dimensions in paper_models.json come from public copies and descriptions of the configs.
+"""
 
 import argparse
 import json

@@ -190,6 +190,6 @@ def _log(bound: float) -> float:
 
 
 def _widen(logprobs: Tensor, mask: Tensor) -> Tensor:
-    """Zero the padding before any arithmetic, since 0 * NaN is NaN, and move to the device's widest float."""
+    """Zero the padding before any arithmetic, since 0 * NaN is NaN. Widen, since TBPO's band is finer than bf16."""
     widest = torch.float32 if logprobs.device.type == "mps" else torch.float64
     return logprobs.where(mask, 0).to(widest).clamp(-MAX_LOGPROB, MAX_LOGPROB)
