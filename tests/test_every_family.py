@@ -34,7 +34,8 @@ def check_training(path, out, scheme, **settings):
     learner.save(out / "saved")
     assert same_bits(logprobs(qarl.load(out / "saved")), after)
     export(str(out / "saved"), out / "codes", "compressed-tensors", {}, plain_experts=True)
-    assert same_bits(logprobs(qarl.load(out / "codes")), after)
+    # An export with nothing quantized names no scheme.
+    assert same_bits(logprobs(qarl.load(out / "codes", scheme if scheme == "bf16" else None)), after)
 
     # What a vLLM server is sent.
     sent = dict(LiveExport(lambda: learner.state.sampler_model().weights).tensors())

@@ -9,6 +9,7 @@ from engines import generate_with_scheduler
 from tiny import each_family_with
 
 import qarl
+from qarl.kernels.delta import States
 from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.masters import Masters
@@ -34,9 +35,14 @@ def quantized(config, plan, kernels, masters, kv_cache="bf16"):
     """Its caches start as NaN, so that reading a slot that was never written shows."""
     model = Transformer(Weights.quantize(config, plan, kernels, masters), masters, kv_cache)
     for layer in model.layers:
-        new_cache = layer.mixer.new_cache
-        layer.mixer.new_cache = lambda pages, new_cache=new_cache: new_cache(pages).fill_(torch.nan)
+        layer.mixer.new_cache = lambda size, new_cache=layer.mixer.new_cache: with_nan(new_cache(size))
     return model
+
+
+def with_nan(cache):
+    for tensor in [cache.recurrent, cache.tails] if isinstance(cache, States) else [cache]:
+        tensor.fill_(torch.nan)
+    return cache
 
 
 def sample(model, tokens=6, temperature=0.6, samples=2, **settings):

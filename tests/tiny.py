@@ -78,7 +78,7 @@ FAMILIES = {
         "moe_intermediate_size": 32,
         "shared_expert_intermediate_size": 64,
     },
-    "mistral": {"sliding_window": 11, "head_dim": 24},
+    "mistral": {"sliding_window": 11, "head_dim": 32},
     "smollm3": {"no_rope_layers": [0, 1], "tie_word_embeddings": True, "rope_parameters": _YARN},
     "phi3": {
         "sliding_window": 18,

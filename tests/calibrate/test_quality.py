@@ -117,8 +117,8 @@ def test_a_norm_of_one_plus_weight_takes_only_factors_that_leave_its_weight_on_a
     weight = torch.tensor([31.0, 0.0, 0.0123, -0.875])
     allowed = exact_exponents(weight, offset=1.0)
     exponents = [torch.arange(-8, 9)[channel].tolist() for channel in allowed.T]
-    # 32 / 64 - 1 is exact. So is 1 / 2 - 1, but a step away from 0 would be lost in it.
-    assert exponents == [[0, 1, 2, 3, 4, 5], [0], [0], [-4, -3, -2, -1, 0]]
+    # bf16 has 8 bits. 32 * 16 - 1 needs 9, as does 31.875 / 64 - 1. 1 / 2 - 1 is exact, but loses a step away from 0.
+    assert exponents == [list(range(-3, 6)), [0], [0], list(range(-8, 1))]
 
 
 def test_an_expert_that_saw_no_token_is_rounded_plainly(outlier_model):

@@ -98,9 +98,9 @@ KINDS = {
 
 def wrap(core, template=CHAT, roles_take_spaces=False):
     """The tokenizer adds <s> to plain text."""
-    core.add_special_tokens(["<s>", "</s>", "<|endoftext|>"])
+    core.add_special_tokens(["<s>", AddedToken("</s>", rstrip=roles_take_spaces, normalized=False), "<|endoftext|>"])
     core.add_special_tokens([AddedToken(role, rstrip=roles_take_spaces, normalized=False) for role in _ROLES])
-    core.add_tokens([AddedToken(tag, normalized=False) for tag in ("<think>", "</think>")])
+    core.add_tokens([AddedToken(tag, rstrip=roles_take_spaces, normalized=False) for tag in ("<think>", "</think>")])
     core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", core.token_to_id("<s>"))])
     special = {"bos_token": "<s>", "eos_token": "</s>"}
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=template, **special)

@@ -156,7 +156,7 @@ def test_what_is_not_implemented_is_refused_by_its_key(tiny_model, family, chang
 
 def test_small_gates_are_neither_quantized_nor_adapted(tiny_model):
     config = ModelFolder(tiny_model("qwen3_5_moe_text")).config
-    plan = make_plan(config, QuantSettings(scheme="w4a8", unquantized="in_proj_a,in_proj_b,shared_expert_gate"))
+    plan = make_plan(config, QuantSettings(scheme="w4a8", unquantized=["in_proj_a", "in_proj_b", "shared_expert_gate"]))
     expected = {"linear_attn.in_proj_qkv", "linear_attn.in_proj_z", "linear_attn.out_proj"}
     for module in ("mlp.experts", "mlp.shared_expert"):
         expected |= {f"{module}.gate_proj", f"{module}.up_proj", f"{module}.down_proj"}

@@ -4,7 +4,7 @@ import pytest
 import tiny
 from learn.test_gradients import Memory
 from model.test_layer_specs import QWEN3_5_4B
-from sample.test_replay import build
+from test_exactness import build
 from training.runs import PROBLEMS
 
 from qarl.kernels.cpu.backend import CpuKernels

@@ -48,14 +48,14 @@ def max_positions(hf: Any) -> int:
     limit = hf.max_position_embeddings
     by_layer_type = [each for each in hf.rope_parameters.values() if isinstance(each, dict)]
     for parameters in by_layer_type or [hf.rope_parameters]:
-        rope_type, original = parameters.get("rope_type"), parameters.get("original_max_position_embeddings")
+        rope_type = parameters.get("rope_type")
         if rope_type == "yarn" and parameters.get("factor"):
             # Qwen's instructions for switching YaRN on leave max_position_embeddings as it was.
-            limit = max(limit, int(parameters["factor"] * original))
+            limit = max(limit, int(parameters["factor"] * parameters["original_max_position_embeddings"]))
         if rope_type == "longrope" and parameters.get("short_factor") != parameters.get("long_factor"):
             # transformers rotates all of a longer sequence with long_factor. A token's log-prob would then depend on
             # how many tokens follow it, which the sampler cannot know.
-            limit = min(limit, int(original))
+            limit = min(limit, int(parameters["original_max_position_embeddings"]))
     return min(limit, MOST_POSITIONS)
 
 

@@ -20,6 +20,7 @@ from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cpu.recorder import CpuRecorder
+from qarl.kernels.delta import States
 from qarl.kernels.protocol import Recorder, Step
 from qarl.model.transformer import Transformer
 from qarl.records import PAGE_SIZE, Segment
@@ -73,7 +74,7 @@ class ReplayedDecoder:
     def __init__(
         self,
         model: Transformer,
-        caches: list[Tensor],
+        caches: list[Tensor | States],
         sampling: Sampling,
         record: Recorder,
         spare_page: int,

@@ -157,6 +157,7 @@ class Body(_Object):
     def sampling(self, max_new_tokens: int) -> Sampling:
         """Without a seed, each call draws a new one."""
         return Sampling(
+            samples=1,
             max_new_tokens=max_new_tokens,
             temperature=self.temperature,
             # A top_p of 0 keeps only the likeliest token.

@@ -66,7 +66,7 @@ def _steps(step: Step | None) -> list[Step]:
     if step["type"] != "Sequence":
         return [step]
     steps = []
-    for inner in step.get("normalizers", step.get("pretokenizers")):
+    for inner in step.get("normalizers", []) + step.get("pretokenizers", []):
         steps += _steps(inner)
     return steps
 

@@ -46,7 +46,10 @@ def read_qwen3_5(hf: Any, mlp: MlpSpec | MoeSpec, layouts: Layouts) -> ModelConf
         if getattr(hf, key, None) not in (None, *values):
             raise unimplemented(key, getattr(hf, key))
 
-    mixers = {"full_attention": _read_attention(hf), "linear_attention": _read_delta_net(hf)}
+    mixers: dict[str, AttentionSpec | DeltaNetSpec] = {
+        "full_attention": _read_attention(hf),
+        "linear_attention": _read_delta_net(hf),
+    }
     layers = []
     for layer_type in hf.layer_types:
         if layer_type not in mixers:
