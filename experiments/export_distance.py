@@ -24,6 +24,7 @@ from experiments import llama_server
 from experiments.llama_server import Scores
 from qarl.evaluate import scheme_costs
 from qarl.export.folder import FORMATS, export
+from qarl.records import Rollout
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = [
@@ -66,10 +67,10 @@ def runtimes(format: str, folder: Path) -> Iterator[tuple[str, Score]]:
     yield "transformers", partial(score_in_transformers, read_back)
 
 
-def describe(score: Score, sampled: list[qarl.Rollout], greedy: list[qarl.Rollout], tokenizer: Any) -> str:
+def describe(score: Score, sampled: list[Rollout], greedy: list[Rollout], tokenizer: Any) -> str:
     """The mean and the largest gap in a sampled token's log-prob, and how many greedy responses stay the same."""
 
-    def whole_characters(rollout: qarl.Rollout) -> list[int]:
+    def whole_characters(rollout: Rollout) -> list[int]:
         return list(takewhile(lambda id: "\ufffd" not in tokenizer.decode([id]), rollout.token_ids))
 
     gaps = []
