@@ -3,7 +3,6 @@
 import pytest
 import tiny
 import torch
-import transformers
 from backends import same_bits
 from safetensors.torch import load_file
 
@@ -53,19 +52,3 @@ def test_it_is_calibrated_trained_saved_and_exported_exactly(tiny_model, tmp_pat
 @pytest.mark.parametrize("family", tiny.each_family(quick=["gemma3_text", "qwen3_5_moe_text"]))
 def test_it_trains_with_lora_and_an_int8_cache(tiny_model, tmp_path, family):
     check_training(tiny_model(family), tmp_path, "w8a8", lora_rank=2, kv_cache="int8")
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_calibration_brings_it_nearer_to_transformers(tiny_model, family):
-    responses = [tiny.random_ids(100, seed) for seed in range(8)]
-    oracle = transformers.AutoModelForCausalLM.from_pretrained(tiny_model(family))
-    with torch.no_grad():
-        expected = torch.cat([tiny.transformers_logprobs(oracle, PROMPT, response) for response in responses])
-
-    def error(calibration):
-        policy = qarl.load(tiny_model(family), "w4a16", calibration=calibration)
-        ours = torch.cat([policy.logprobs(PROMPT, response) for response in responses])
-        return (ours - expected).square().mean()
-
-    assert error("auto") < error("none")

@@ -4,6 +4,7 @@ import tiny
 import torch
 
 PROMPT, RESPONSE = tiny.random_ids(8), tiny.random_ids(120, seed=1)
+MLP_NAMES = {"granitemoe": "block_sparse_moe", "granitemoehybrid": "shared_mlp"}
 
 
 def save_with_outliers(folder, family, **changes):
@@ -14,21 +15,22 @@ def save_with_outliers(folder, family, **changes):
     model = tiny.make_model(family, **changes).requires_grad_(False)
     norm_offset = 1 if family.startswith(("gemma3", "qwen3_5")) else 0
     for layer in model.model.layers:
-        mlp = layer.block_sparse_moe if family == "granitemoe" else layer.mlp
+        mlp = getattr(layer, MLP_NAMES.get(family, "mlp"))
         if hasattr(layer, "linear_attn"):
             mixer = layer.linear_attn
             mixer.norm.weight[5] *= 32
             mixer.out_proj.weight[:, 5 :: mixer.head_v_dim] /= 32
         else:
             mixer = layer.self_attn
-            for value in mixer.v_proj.parameters():
+            is_fused = family == "phi3"
+            for value in [mixer.qkv_proj.weight[-2 * mixer.head_dim :]] if is_fused else mixer.v_proj.parameters():
                 value[5] *= 32
             mixer.o_proj.weight[:, 5 : mixer.num_key_value_groups * mixer.head_dim : mixer.head_dim] /= 32
 
         for name, value in mlp.named_parameters():
-            if name.endswith(("down_proj", "down_proj.weight")):
+            if name.endswith(("down_proj", "down_proj.weight", "output_linear.weight")):
                 value[..., -1] /= 32
-            if name.endswith(("up_proj", "up_proj.weight")):
+            if name.endswith(("up_proj", "up_proj.weight", "input_linear.weight")):
                 value[..., -1, :] *= 32
             if name.endswith("up_proj.bias"):
                 value[-1] *= 32
@@ -45,7 +47,7 @@ def save_with_outliers(folder, family, **changes):
 def enlarge_channel(norm, norm_offset, reader, channel):
     norm.weight[channel] = (32 * (norm_offset + norm.weight[channel]) - norm_offset).bfloat16()
     for name, value in reader.named_parameters():
-        if value.ndim > 1 and not any(part in name for part in ("o_proj", "out_proj", "down_proj", "conv1d")):
+        if value.ndim > 1 and not any(part in name for part in ("o_proj", "out_proj", "output", "down_proj", "conv1d")):
             value[..., channel] /= 32
 
 

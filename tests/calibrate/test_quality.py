@@ -18,6 +18,7 @@ from qarl.quant.formats import SCALE_RULES, SCHEMES, dequantize, quantize, quant
 
 W4A16 = replace(SCHEMES["w4a16"], divisors=SCALE_RULES["search"], group=32)
 BIASED_LLAMA = ("llama", {"attention_bias": True, "mlp_bias": True})
+OTHER_FAMILIES = ["llama", "qwen3", "granite", "granitemoehybrid", "mistral", "smollm3", "phi3"]
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,7 @@ BIASED_LLAMA = ("llama", {"attention_bias": True, "mlp_bias": True})
         ("qwen3_5_text", "w8a8"),
         ("qwen3_5_text", "w4a16"),
         ("qwen3_5_moe_text", "w4a8"),
+        *(pytest.param(family, "w8a8", marks=pytest.mark.slow) for family in OTHER_FAMILIES),
     ],
 )
 def test_a_calibrated_policy_is_nearer_to_transformers(tiny_model, outlier_model, family, scheme):

@@ -109,7 +109,7 @@ def test_our_adapter_attaches_to_the_whole_model(whole_model, tmp_path, kind):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Found missing adapter keys")
         adapted = [PeftModel.from_pretrained(make_whole(kind), tmp_path / "adapter")]
-        if kind != "mistral3":  # transformers does not take it for a causal LM.
+        if kind == "gemma3":  # As a causal LM, transformers loads only Qwen3.5's text model, and refuses Mistral 3.
             adapted.append(AutoPeftModelForCausalLM.from_pretrained(tmp_path / "adapter"))
     for model in adapted:
         torch.testing.assert_close(logprobs(model), expected, atol=1e-4, rtol=0)

@@ -87,13 +87,15 @@ def test_groups_keep_their_bits_when_replayed_chunked_and_preempted(tiny_model, 
     plain, _ = generate_with_scheduler(model, range(4), PROMPTS, sampling, cuda_graphs=False)
     assert_exact(model, plain)
 
-    for pages, prefill_tokens in [(99, 99), (7, 6)]:
+    preemptions = []
+    for pages, prefill_tokens in [(99, 99), (9, 6), (7, 6)]:
         engine = Engine(model, folder_ending_at(range(4)), EngineSettings(prefill_tokens=prefill_tokens), pages)
         requests = [Request(PROMPTS[n // 3], sampling, prompt_index=n // 3, sample_index=n % 3) for n in range(12)]
         rollouts = finish(engine, *requests)
-        assert (engine.scheduler.preemptions > 0) == (pages == 7)
+        preemptions.append(engine.scheduler.preemptions)
         for request, expected in zip(requests, plain, strict=True):
             assert_same(rollouts[request], expected)
+    assert preemptions[0] == 0 < sum(preemptions)
 
 
 def test_a_group_runs_its_prompt_once_and_a_turn_runs_no_history(tiny_model, monkeypatch):

@@ -97,4 +97,5 @@ def test_the_commands_report_no_mismatch_and_a_runs_own_evaluation(tiny_model, t
     capsys.readouterr()
     [evaluation] = figures("eval", run.path, "--reward", reward("every_other"))["sets"].values()
     assert evaluation["problems"] == len(HELD_OUT)
-    assert evaluation["length"] == run.metrics[-1]["eval/held-out/length"]
+    logged = [json.loads(line) for line in (run.path / "evaluations/step-000001.jsonl").read_text().splitlines()]
+    assert evaluation["length"] == pytest.approx(sum(row["tokens"] for row in logged) / len(logged))
