@@ -68,7 +68,7 @@ def _attend_to_cache(
     if heads.window is not None:
         # The most splits that one token's window can touch.
         splits = min(splits, 1 + tiles(heads.window - 1, tiling.ATTENTION_SPLIT))
-    tile = tiling.attention_tile(tokens, segments, splits)
+    tile = tiling.attention_tile(tokens, segments, splits, heads.head_dim)
     sharing = heads.num_heads // heads.num_kv_heads
     rows = max(tile.rows, power_of_two(sharing))
     columns = max(32, power_of_two(heads.head_dim))

@@ -49,7 +49,7 @@ def attention_gradient(
     by_head = qkv.new_empty(num_tokens, 3, heads.num_heads, heads.head_dim)
     # For each head and query: the softmax's logsumexp in base 2, and the mean gradient of its probabilities.
     statistics = qkv.new_empty(heads.num_heads, num_tokens, 2, dtype=torch.float32)
-    tile_size, key_block, query_block = _block_sizes(heads.head_dim)
+    tile_size, key_block, query_block = _block_sizes(heads)
     query_tiles, key_tiles, viewers = _tile_tables(batch.groups, tile_size, heads.most_keys, qkv.device)
     tile_grid = (len(query_tiles) * heads.num_heads,)
     shared = (grad, rotated, key_scales, statistics, by_head, num_tokens, float(heads.scale))
@@ -63,14 +63,14 @@ def attention_gradient(
     return grad_qkv
 
 
-def _block_sizes(head_dim: int) -> tuple[int, int, int]:
+def _block_sizes(heads: AttentionHeads) -> tuple[int, int, int]:
     """The tokens of a program's tile, and how many keys or queries it takes in a step: the most that do not spill."""
-    if head_dim > 128:
-        return 64, 16, 16
+    if heads.head_dim > 128:
+        return (32, 32, 32) if _is_hopper() else (64, 16, 16)
     # Hopper multiplies straight from its large shared memory, which leaves it more registers.
     if _is_hopper():
         return 128, 64, 32
-    return 128, 32, 16
+    return (128, 32, 16) if heads.window is None else (64, 32, 32)
 
 
 def _is_hopper() -> bool:

@@ -15,7 +15,7 @@ from torch import Tensor
 from triton.language.target_info import cuda_capability_geq
 
 from qarl.kernels.cuda import nibbles
-from qarl.kernels.cuda.launch import launch, power_of_two, tiles
+from qarl.kernels.cuda.launch import MOST_REGISTERS, launch, power_of_two, tiles
 from qarl.kernels.cuda.numerics import dot, narrow, widen
 from qarl.kernels.cuda.quantize import quantize
 from qarl.kernels.cuda.tiling import gemm_splits, gemm_tile
@@ -27,8 +27,6 @@ _STEP_BYTES = 128
 # Programs take this many tiles of rows through all the columns before the next, so that both operands stay in L2.
 _BAND = tl.constexpr(8)
 _ADDER_COLUMNS = 512
-# All that a thread can have. Left to itself, the assembler may spill to fit one more program on a multiprocessor.
-_REGISTERS = 255
 
 
 def gemm(
@@ -78,7 +76,7 @@ def gemm(
         _gemm, grid, inputs.codes, weight.codes, group_scales, offsets, sums, *ending, tiles(steps, splits), N=n, K=k,
         GROUP=group, PIECE=piece, STEP=step, STEPS=steps, SPLITS=splits, SPREAD=spread, EXPERTS=experts,
         LANES=power_of_two(experts), ROWS=tile.rows, COLUMNS=tile.columns, STAGES=tile.stages, SHORT=m < tile.rows,
-        num_warps=tile.warps, num_stages=tile.stages, maxnreg=_REGISTERS,
+        num_warps=tile.warps, num_stages=tile.stages, maxnreg=MOST_REGISTERS,
     )  # fmt: skip
     if spread:
         grid = (m, tiles(n, _ADDER_COLUMNS))

@@ -14,6 +14,8 @@ from torch import Tensor
 INTERPRETED = triton.knobs.runtime.interpret
 # Values that one program of a row-wise kernel holds, unless one row is longer.
 BLOCK = 4096
+# All that a thread can have. Left to itself, the assembler may spill to fit one more program on a multiprocessor.
+MOST_REGISTERS = 255
 
 
 def launch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **constants: Any) -> None:

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from qarl.kernels.activations import GELU_CUBIC, GELU_LINEAR, ActivationName
-from qarl.kernels.cuda.launch import launch, power_of_two, row_tile, tiles, warps_for
+from qarl.kernels.cuda.launch import MOST_REGISTERS, launch, power_of_two, row_tile, tiles, warps_for
 from qarl.kernels.cuda.numerics import narrow, widen
 
 _ELEMENTWISE_COLUMNS = 1024
@@ -141,6 +141,7 @@ def combine(outputs: Tensor, places: Tensor, weights: Tensor, residual: Tensor, 
     launch(
         _combine, (tiles(count, rows), tiles(width, columns)), outputs, places, weights, residual, out, count,
         float(multiplier), WIDTH=width, TOP_K=places.shape[1], ROWS=rows, COLUMNS=columns, num_warps=8,
+        maxnreg=MOST_REGISTERS,
     )  # fmt: skip
     return out
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 from triton.language.target_info import cuda_capability_geq
 
-from qarl.kernels.cuda.launch import INTERPRETED, tiles
+from qarl.kernels.cuda.launch import INTERPRETED, MOST_REGISTERS, tiles
 from qarl.kernels.protocol import PackedWeight
 from qarl.quant.formats import BF16, INT4, INT8
 
@@ -47,6 +47,7 @@ _ROWS_32 = GemmTile(rows=32, columns=64, warps=4, stages=4, spread=True)
 _ROWS_64 = GemmTile(rows=64, columns=64, warps=4, stages=4, spread=True)
 _ROWS_64_WIDE = GemmTile(rows=64, columns=128, warps=4, stages=3, spread=True)
 _MEDIUM_SPREAD = GemmTile(rows=64, columns=128, warps=8, stages=3, spread=True)
+_MEDIUM_NARROW = GemmTile(rows=64, columns=64, warps=4, stages=3)
 _MEDIUM = GemmTile(rows=64, columns=128, warps=8, stages=3)
 _LARGE = GemmTile(rows=128, columns=128, warps=8, stages=3)
 _HUGE = GemmTile(rows=128, columns=256, warps=8, stages=3)
@@ -56,17 +57,17 @@ GEMM_TILES = (
     _ROWS_64,
     _ROWS_64_WIDE,
     _MEDIUM_SPREAD,
+    _MEDIUM_NARROW,
     _MEDIUM,
     _LARGE,
     _HUGE,
     # Never chosen, but worth timing.
     GemmTile(rows=16, columns=128, warps=4, stages=4, spread=True),
-    GemmTile(rows=64, columns=64, warps=4, stages=4),
 )
 
 _DECODE = AttentionTile(rows=16, stages=5, spread=True)
-_PREFILL = AttentionTile(rows=32, stages=5)
-_SHORT_PREFILL = AttentionTile(rows=16, stages=5)
+_PREFILL = AttentionTile(rows=32, stages=5, registers=MOST_REGISTERS)
+_SHORT_PREFILL = AttentionTile(rows=16, stages=5, registers=MOST_REGISTERS)
 ATTENTION_TILES = (
     _DECODE,
     _PREFILL,
@@ -129,7 +130,10 @@ def gemm_tile(m: int, weight: PackedWeight, dtype: torch.dtype) -> GemmTile:
         return _ROWS_64_WIDE if fits else _MEDIUM_SPREAD
 
     # The largest tile whose sums fit in registers. Groups, FP8 and the splits of a float sum each need a further sum.
-    one_split = gemm_splits(weight.shape) == 1
+    splits = gemm_splits(weight.shape)
+    if splits == 2 and format is INT4 and weight.scheme.activations is INT8 and not cuda_capability_geq(9):
+        return _MEDIUM_NARROW
+    one_split = splits == 1
     one_sum = format is INT8 or (format is BF16 and one_split)
     if one_sum and dtype is torch.bfloat16 and fills_the_card(_HUGE) and cuda_capability_geq(9):
         return _HUGE
@@ -137,12 +141,12 @@ def gemm_tile(m: int, weight: PackedWeight, dtype: torch.dtype) -> GemmTile:
     return _LARGE if large_fits and fills_the_card(_LARGE) else _MEDIUM
 
 
-def attention_tile(tokens: int, segments: int, splits: int) -> AttentionTile:
+def attention_tile(tokens: int, segments: int, splits: int, head_dim: int) -> AttentionTile:
     if isinstance(_forced, AttentionTile):
         return _forced
     decoding = tokens <= segments
     if decoding and tokens * splits <= _MOST_SPREAD_SPLITS:
         return _DECODE
-    # Before Hopper the queries are held in registers, which have no room for 32.
-    has_room = INTERPRETED or cuda_capability_geq(9)
+    # Before Hopper the queries are held in registers, which have no room for 32. Nor have they for 32 wide heads' sums.
+    has_room = (INTERPRETED or cuda_capability_geq(9)) and head_dim <= 128
     return _PREFILL if has_room and not decoding else _SHORT_PREFILL
