@@ -7,7 +7,7 @@ from torch import Tensor
 
 from qarl.kernels.batch import TokenBatch
 from qarl.kernels.cuda.delta_rows import head_columns, head_constants, load_span
-from qarl.kernels.cuda.launch import launch, row_tile, tiles
+from qarl.kernels.cuda.launch import MOST_REGISTERS, launch, row_tile, tiles
 from qarl.kernels.cuda.numerics import narrow, widen
 from qarl.kernels.cuda.rowwise import times_sigmoid
 from qarl.kernels.delta import L2_EPS, DeltaHeads, DeltaWeights
@@ -54,7 +54,7 @@ def convolution_gradient(
     parts = taps.new_empty(grid[0], conv_size, width)
     launch(
         _convolution_gradient, grid, grad, qkvz, taps, batch.layout, batch.spans, followers, grad_qkvz, parts, count,
-        WIDTH=width, STRIDE=stride, TAPS=conv_size, TILE=_CONVOLUTION_TILE, num_warps=8,
+        WIDTH=width, STRIDE=stride, TAPS=conv_size, TILE=_CONVOLUTION_TILE, num_warps=8, maxnreg=MOST_REGISTERS,
     )  # fmt: skip
     return parts.sum(0)
 
