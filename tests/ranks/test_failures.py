@@ -94,7 +94,7 @@ def test_two_hosts_fail_together_and_resume_to_the_same_bits_as_one(command, unb
 
 
 @dense_only
-def test_torchrun_restarts_a_job_as_the_scaling_page_sets_it_up(command, unbroken, tmp_path, monkeypatch):
+def test_torchrun_restarts_a_job_as_the_manual_sets_it_up(command, unbroken, tmp_path, monkeypatch):
     monkeypatch.setenv("TORCH_DISABLE_SHARE_RDZV_TCP_STORE", "1")
     meeting = ["--rdzv-backend", "c10d", "--rdzv-endpoint", f"127.0.0.1:{free_port()}", "--local-addr", "127.0.0.1"]
     job = torchrun(2, "--max-restarts", 1, *meeting, *command(tmp_path))

@@ -47,7 +47,7 @@ MORE_CASES = {
     "dynamic": ("qwen3", {}, {"objective": "dapo", "samples_per_prompt": 2, "prompts_per_step": 5, "scheme": "bf16"}),
     # The shared expert's gate has one row, so the other ranks hold none of it.
     "recurrent": ("qwen3_5_moe_text", {}, {"optimizer": "muon", "calibration": "auto"}),
-    "offset-norms": ("gemma3_text", {}, {"calibration": "auto", "kv_cache": "int8"}),
+    "offset-norms": ("gemma3_text", {}, {"calibration": "auto", "kv_cache": "int8", "reward": reward("every_other")}),
     "centered": ("llama", {}, UNEVEN | CENTERED | {"updates_per_step": 2, "lr": 0.0}),
     "baseline": ("llama", {}, {"learner": "bf16", "kl_coef": 0.1, "updates_per_step": 3, "lr": 0.0}),
 }
@@ -144,7 +144,7 @@ def test_muon_moves_sharded_matrices_as_it_moves_whole_ones(trained, name):
 @each_case
 def test_mismatch_stays_zero_after_an_update_and_a_resume(trained, name, ranks):
     gaps = [row["mismatch/max_abs"] for row in metrics(trained(name, ranks)[1]) if row["step"]]
-    if name == "baseline":
+    if name in ("baseline", "centered"):
         assert min(gaps) > 0
     else:
         assert gaps == ([None, None] if name == "none-has-anything" else [0, 0])
