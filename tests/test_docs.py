@@ -129,6 +129,7 @@ def test_the_examples_run(page, finished, stand_ins, capsys):
         if kind == "python":
             exec(compile(text, page.name, "exec"), variables)
         elif kind == "command":
+            assert not text.startswith("serve"), "a server never exits: mark its example as not run"
             assert exit_code(words(text)) == 0, f"qarl {text}\n{capsys.readouterr().err[-600:]}"
         else:
             Path(kind).write_text(text)

@@ -114,7 +114,9 @@ def test_a_kernel_that_depends_on_the_batch_is_caught(tiny_model, monkeypatch):
 
 
 @pytest.mark.real_model
-@pytest.mark.parametrize("scheme", SCHEMES)
+@pytest.mark.parametrize(
+    "scheme", [pytest.param(name, marks=[] if name in ("w8a8", "w4a16") else pytest.mark.slow) for name in SCHEMES]
+)
 @pytest.mark.parametrize("calibration", ["none", pytest.param("auto", marks=pytest.mark.slow)])
 def test_the_real_model_is_exact_through_the_public_interface(scheme, calibration):
     policy = qarl.load("HuggingFaceTB/SmolLM2-135M-Instruct", scheme=scheme, calibration=calibration)

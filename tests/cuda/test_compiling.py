@@ -99,7 +99,10 @@ def test_every_kernel_of_a_model_compiles_and_fits_the_card(name, card, scheme):
     check(set(binaries), card, scheme)
 
 
-@pytest.mark.parametrize(("card", "scheme"), [(c, s) for c, s in TARGETS if c != 89 or s == "fp8"])
+@pytest.mark.parametrize(
+    ("card", "scheme"),
+    [pytest.param(c, s, marks=[] if c == 90 else pytest.mark.slow) for c, s in TARGETS if c != 89 or s == "fp8"],
+)
 def test_the_experts_gemm_of_each_scheme_uses_its_tensor_cores(card, scheme):
     with compiling(card) as binaries:
         experts = build(QWEN3_30B_A3B, scheme)[0].layers[0].mlp.gate_up.weight

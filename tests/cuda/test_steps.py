@@ -26,7 +26,7 @@ gpu = pytest.mark.parametrize("device", [pytest.param("cuda", marks=on_gpu)])
     ("family", "scheme", "kv_cache", "calibration"),
     [
         ("qwen3", "w8a8", "int8", "none"),
-        ("qwen3_moe", "w4a16", "bf16", "none"),
+        pytest.param("qwen3_moe", "w4a16", "bf16", "none", marks=pytest.mark.slow),
         pytest.param("qwen3", "w8a8", "int8", "auto", marks=pytest.mark.slow),
         pytest.param("qwen3_moe", "w4a16", "bf16", "auto", marks=pytest.mark.slow),
     ],
