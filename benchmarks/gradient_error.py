@@ -16,14 +16,20 @@ from qarl.quant.formats import SCHEMES
 from qarl.records import Rollout
 
 
-def add_gradient(model: Transformer, groups: list[list[Rollout]], sign: float) -> None:
-    """The gradient of every built-in objective on its first update, if every second response is rewarded."""
+def add_gradient(model: Transformer, groups: list[list[Rollout]], sign: float) -> Tensor:
+    """The gradient of every built-in objective on its first update, if every second response is rewarded.
+
+    It returns each response's mean log-prob.
+    """
+    all_means = []
     for group in groups:
         rewards = torch.arange(len(group))[None] % 2.0
         advantages = qarl.group_advantages(rewards)[0]
         means = [logprobs.mean() for logprobs in response_logprobs(model, group, workloads.TEMPERATURE)]
         loss = -sign * advantages @ torch.stack(means)
         loss.backward()
+        all_means += means
+    return torch.stack(all_means).detach()
 
 
 def norms(parameters: dict[str, Tensor]) -> dict[str, float]:
@@ -39,12 +45,13 @@ def measure(args: argparse.Namespace, scheme: str) -> None:
     auto = learner.state.learner_model()
     fp32_kernels = select_kernels(backward="float")
     fp32_kernels.gradients.dtype = torch.float32
-    fp32 = Transformer(replace(auto.weights, kernels=fp32_kernels), masters)
+    fp32 = Transformer(replace(auto.weights, kernels=fp32_kernels), masters, auto.kv_cache)
 
     # Gradients add up, so subtracting the second leaves their difference in the buffers.
-    add_gradient(fp32, groups, 1)
+    means = add_gradient(fp32, groups, 1)
     sizes = norms(masters.parameters)
-    add_gradient(auto, groups, -1)
+    if not add_gradient(auto, groups, -1).equal(means):
+        raise SystemExit("error: the two forwards differ, so their gradients cannot be compared.")
     errors = norms(masters.parameters)
     whole = math.hypot(*errors.values()) / math.hypot(*sizes.values())
     relative = {name: errors[name] / size for name, size in sizes.items() if size}
