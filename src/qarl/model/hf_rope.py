@@ -46,8 +46,7 @@ def no_rope(hf: Any) -> RopeSpec:
 def max_positions(hf: Any) -> int:
     """How many tokens a prompt and its response may have together."""
     limit = hf.max_position_embeddings
-    by_layer_type = [each for each in hf.rope_parameters.values() if isinstance(each, dict)]
-    for parameters in by_layer_type or [hf.rope_parameters]:
+    for parameters in parameter_sets(hf):
         rope_type = parameters.get("rope_type")
         if rope_type == "yarn" and parameters.get("factor"):
             # Qwen's instructions for switching YaRN on leave max_position_embeddings as it was.
@@ -57,6 +56,12 @@ def max_positions(hf: Any) -> int:
             # how many tokens follow it, which the sampler cannot know.
             limit = min(limit, int(parameters["original_max_position_embeddings"]))
     return min(limit, MOST_POSITIONS)
+
+
+def parameter_sets(hf: Any) -> list[Parameters]:
+    """One for each type of layer, or the one that all layers share."""
+    by_layer_type = [each for each in hf.rope_parameters.values() if isinstance(each, dict)]
+    return by_layer_type or [hf.rope_parameters]
 
 
 def head_dim(hf: Any) -> int:

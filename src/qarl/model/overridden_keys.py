@@ -7,6 +7,8 @@ import logging
 from collections.abc import Iterator
 from typing import Any
 
+from qarl.model.hf_rope import parameter_sets
+
 logger = logging.getLogger(__name__)
 
 # The top-level keys of older configs, and their names among the RoPE parameters.
@@ -28,8 +30,7 @@ def warn_of_overridden_keys(raw: dict[str, Any], other_keys: dict[str, Any], hf:
 
 
 def _dropped_from_rope(raw: dict[str, Any], hf: Any) -> Iterator[str]:
-    by_layer_type = [each for each in hf.rope_parameters.values() if isinstance(each, dict)]
-    in_use = [pair for parameters in by_layer_type or [hf.rope_parameters] for pair in parameters.items()]
+    in_use = [pair for parameters in parameter_sets(hf) for pair in parameters.items()]
     for key, name in _OLDER_ROPE_KEYS.items():
         is_neutral = key == "partial_rotary_factor" and raw.get(key) == 1 and name not in dict(in_use)
         if raw.get(key) is not None and (name, raw[key]) not in in_use and not is_neutral:
