@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from qarl.episodes.tool_calls import MalformedCall, ToolCallParser
-from qarl.records import Rollout
+from qarl.records import Message, Rollout
 from qarl.sample.runner import Token
 from qarl.serve.vocabulary import Vocabulary
 from qarl.serve.worker import Choice
@@ -102,23 +102,23 @@ class ChoiceReader:
         return Piece(text, tokens)
 
     def _last_piece(self, rollout: Rollout, tokens: list[Token]) -> Piece:
-        calls = self._calls(rollout)
-        text = self._text_around_calls(rollout) if calls else rollout.text
+        message = self._parsed(rollout)
+        calls = [call["function"] for call in message.get("tool_calls", [])]
+        text = self._text_around_calls(rollout, message.get("reasoning_content", "")) if calls else rollout.text
         reason = "tool_calls" if calls else "stop"
         return Piece(text[self._num_sent :], tokens, calls, reason if rollout.finished else "length")
 
-    def _calls(self, rollout: Rollout) -> list[dict[str, Any]]:
-        """If one cannot be read, they all stay in the text."""
+    def _parsed(self, rollout: Rollout) -> Message:
+        """Empty without tools, or if one call cannot be read. They then all stay in the text."""
         if self._parser:
             with suppress(MalformedCall):
-                return [call["function"] for call in self._parser.parse(rollout.raw_text).get("tool_calls", [])]
-        return []
+                return self._parser.parse(rollout.raw_text)
+        return {}
 
-    def _text_around_calls(self, rollout: Rollout) -> str:
+    def _text_around_calls(self, rollout: Rollout, thinking: str) -> str:
         """What precedes the first call may have been sent, so it stays as it is. The parser finds the rest."""
         assert self._parser is not None
         text = self._vocabulary.decode(self._seen(rollout.token_ids))
-        thinking = self._parser.parse(rollout.raw_text).get("reasoning_content", "")
         before = text[: self._first_call(text, thinking)].rstrip()
         from_first_call = rollout.raw_text[self._first_call(rollout.raw_text, thinking) :]
         after = ""
@@ -129,9 +129,10 @@ class ChoiceReader:
     def _first_call(self, text: str, thinking: str) -> int:
         """An opening that the model only mentions while it thinks starts no call."""
         first = _first_start(text, self._openings)
-        if not 0 <= text.find(thinking) <= first:
+        start = text.find(thinking)
+        if not 0 <= start <= first:
             return first
-        end = text.find(thinking) + len(thinking)
+        end = start + len(thinking)
         return end + _first_start(text[end:], self._openings)
 
     def _seen(self, ids: list[int]) -> list[int]:
