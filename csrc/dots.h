@@ -13,6 +13,7 @@ struct Bf16Dot {
   static constexpr int kRows = kFloatRows, kSteps = 2 / kDepth;
   // How many words are summed before the sum is added to the total. 0 is a whole group.
   static constexpr int kChunk = 0;
+  static constexpr bool kUnrolled = false;
   static QARL_INLINE U32 operand(U32 word, int step) { return bf16_operand(word, step); }
   static QARL_INLINE Sum step(Sum sum, U32 x, U32 w) { return dot_floats(sum, x, w); }
   static QARL_INLINE Total add(Total total, Sum sum, F32 scale) { return fma(sum, scale, total); }
@@ -39,7 +40,7 @@ struct Fp8Dot : DecodingDot<4> {
 struct NibbleDot {
   using Sum = ByteSum;
   using Total = F32;
-  static constexpr bool kInteger = true;
+  static constexpr bool kInteger = true, kUnrolled = false;
   // The sets with 8 lanes have only 16 registers, and unpacking needs some.
   static constexpr int kRows = kLanes == 8 ? 5 : kIntegerRows, kSteps = 2, kOffset = 8, kChunk = kNibbleChunk;
   static QARL_INLINE U32 operand(U32 word, int step) { return (word >> (4 * step)) & 0x0F0F0F0F; }
@@ -52,6 +53,7 @@ template <int Chunk>
 struct ByteDot : NibbleDot {
   using Total = I32;
   static constexpr int kRows = kIntegerRows, kSteps = 1, kOffset = kByteOffset, kChunk = Chunk;
+  static constexpr bool kUnrolled = kNarrowSums;
   static QARL_INLINE U32 operand(U32 word, int) { return word; }
   static QARL_INLINE Total add(Total total, Sum sum, F32) { return total + byte_total(sum); }
 };
@@ -63,6 +65,18 @@ QARL_INLINE void for_chunks(int64_t words, F f) {
     for (; words >= Dot::kChunk; words -= Dot::kChunk) f(Dot::kChunk);
   }
   if (words) f(words);
+}
+
+// Calls f() for each word of a chunk. Only a whole chunk of bytes gains from unrolling.
+template <class Dot, class F>
+QARL_INLINE void for_chunk_words(int64_t words, F f) {
+  if (Dot::kUnrolled && words == Dot::kChunk) {
+    QARL_UNROLL
+    for (int word = 0; word < Dot::kChunk; word++) f();
+  } else {
+    _Pragma("GCC unroll 1")
+    for (int64_t word = 0; word < words; word++) f();
+  }
 }
 
 }  // namespace qarl

@@ -76,8 +76,7 @@ __attribute__((noinline)) void multiply_tile(const Gemm& g, const Tile& t) {
         for (int v = 0; v < kTileVectors; v++) sums[r][v] = (typename Dot::Sum)splat(Dot::kInteger ? starts[r * stride] : 0);
       }
       starts++;
-      _Pragma("GCC unroll 1")
-      for (int64_t word = 0; word < words; word++, w += kPanel, ahead += ahead_step) {
+      for_chunk_words<Dot>(words, [&]() QARL_LAMBDA {
         __builtin_prefetch(ahead, 0, 2);
         QARL_UNROLL
         for (int step = 0; step < Dot::kSteps; step++, x++) {
@@ -91,13 +90,16 @@ __attribute__((noinline)) void multiply_tile(const Gemm& g, const Tile& t) {
             for (int v = 0; v < kTileVectors; v++) sums[r][v] = Dot::step(sums[r][v], activation, operands[v]);
           }
         }
-      }
+        w += kPanel, ahead += ahead_step;
+      });
       QARL_UNROLL
       for (int v = 0; v < kTileVectors; v++) {
         F32 scale = t.scales ? load(t.scales + group * kPanel + v * kLanes) : splat(1.f);
         QARL_UNROLL
         for (int r = 0; r < Rows; r++) totals[r][v] = Dot::add(totals[r][v], sums[r][v], scale);
       }
+      // There is no room for the totals in registers, and GCC wastes moves in trying.
+      if constexpr (Dot::kUnrolled) asm volatile("" : "+m"(totals));
     });
   }
   finish(g, t, Rows, totals);

@@ -4,6 +4,8 @@
 // The right's rows run along the sum, so their scales are folded into the left, which is then rounded with a scale for
 // each of its own rows. Int8 codes are multiplied as they are, and other formats are rounded to 14 bits.
 // The sum is taken in blocks, in order, so the result does not depend on the threads.
+// The weight's gradient from int8 inputs takes only 8 bits, in byte_gradient.h.
+#include "byte_gradient.h"
 #include "pair_dot.h"
 #include "quantize.h"
 #include "threads.h"
@@ -17,10 +19,6 @@ constexpr int64_t kMostTerms = 512, kMostPairs = kMostTerms / 2;
 // kLargestRight. Rounding adds less than 1 to each term.
 constexpr int64_t kLargestRight = 8191, kLargestLeft = 32767, kLeftTotal = (1 << 18) - kMostTerms;
 static_assert((kLeftTotal + kMostTerms) * kLargestRight <= INT32_MAX);
-
-// A tile's sums stay in registers. A thread takes a strip of the left's rows at a time.
-constexpr int kTileRows = 6, kVectors = kLanes == 16 ? 4 : 2, kTileColumns = kVectors * kLanes;
-constexpr int kStripRows = 48;
 
 struct Codes {
   const uint8_t* codes;
@@ -43,16 +41,11 @@ struct Block {
   uint32_t* panel(int64_t column) const { return words + column * (pairs + 1); }
 };
 
-// Sizes are compared as integers, among which a NaN is the largest. So what is not finite reaches a scale, and the result.
-QARL_INLINE I32 larger_size(I32 top, F32 x) { return max(top, (I32)abs(x)); }
 QARL_INLINE F32 largest_lane(I32 top) { return (F32)(lane_max(top) - I32{}); }
-
-// Values are divided by their scale, so it must not be zero.
-QARL_INLINE F32 bounded_below(F32 scale) { return (F32)larger_size((I32)abs(scale), splat(0x1p-126f)); }
 
 // The scale of a row of the left, from the largest of its values' sizes and from their total.
 QARL_INLINE F32 left_scale(F32 largest, F32 total) {
-  return bounded_below((F32)larger_size((I32)abs(largest / float(kLargestLeft)), total / float(kLeftTotal)));
+  return scale_within(largest, kLargestLeft, total, kLeftTotal);
 }
 
 struct Rounding {
@@ -169,12 +162,10 @@ struct Transposed {
   }
 };
 
-// Adds one tile to `out`. Of a tile at an edge, only the first `rows` and `columns` count.
 template <class Layout>
 __attribute__((noinline)) void multiply_tile(const uint32_t* left, const float* scales, const uint32_t* right, int64_t pairs,
-                                             float* out, int64_t stride, int64_t rows, int64_t columns) {
-  for (int r = 0; r < rows; r++)
-    for (int c = 0; c < kTileColumns; c += 16) __builtin_prefetch(out + r * stride + c, 1);
+                                             const Target& target) {
+  target.prefetch();
   U32 sums[kTileRows][kVectors] = {};
   _Pragma("GCC unroll 2")
   for (int64_t pair = 0; pair < pairs; pair++, left += Layout::kPairStep, right += kTileColumns) {
@@ -194,22 +185,7 @@ __attribute__((noinline)) void multiply_tile(const uint32_t* left, const float* 
     QARL_UNROLL
     for (int v = 0; v < kVectors; v++) totals[r][v] = to_float((I32)sums[r][v]);
   }
-  for (int r = 0; r < rows; r++) {
-    for_vectors(columns, [&](int64_t c, int n) QARL_LAMBDA {
-      float* to = out + r * stride + c;
-      store(to, fma(totals[r][c / kLanes], splat(scales[r]), load(to, n)), n);
-    });
-  }
-}
-
-template <class Layout>
-void multiply_strip(const Strip& strip, int64_t rows, const Block& block, float* out) {
-  for (int64_t column = 0; column < block.width; column += kTileColumns) {
-    int64_t columns = std::min<int64_t>(kTileColumns, block.width - column);
-    for (int64_t r = 0; r < rows; r += kTileRows)
-      multiply_tile<Layout>(strip.words + r * kMostPairs, strip.scales + r, block.panel(column), block.pairs,
-                            out + r * block.width + column, block.width, std::min<int64_t>(kTileRows, rows - r), columns);
-  }
+  for (int r = 0; r < target.rows; r++) target.add_row(r, totals[r], scales[r]);
 }
 
 template <class Layout, class T>
@@ -223,7 +199,9 @@ void add_product(const T* left, int64_t stride, int64_t rows, int64_t terms, con
       Strip& strip = *scratch.get<Strip>(1);
       int64_t row = i * kStripRows, count = std::min<int64_t>(kStripRows, rows - row);
       Layout::round(left + Layout::index(row, term, stride), stride, count, block, strip);
-      multiply_strip<Layout>(strip, count, block, out + row * block.width);
+      for_tiles(out + row * block.width, count, block.width, [&](int64_t r, int64_t column, const Target& target) {
+        multiply_tile<Layout>(strip.words + r * kMostPairs, strip.scales + r, block.panel(column), block.pairs, target);
+      });
     });
   }
 }
@@ -256,7 +234,10 @@ void add_weight_gradient(const void* grad, bool is_fp32, int64_t stride, int64_t
                          int64_t group, float* out) {
   Codes x{codes, scales, k, group, format};
   for_experts(grad, is_fp32, stride, m, offsets, experts, [&](int64_t e, int64_t row, int64_t count, auto* left) {
-    add_product<Transposed>(left + first_output, stride, n, count, x.from_row(row), out + e * n * k);
+    Codes rows = x.from_row(row);
+    float* total = out + e * n * k;
+    if (format == kInt8) bytes::add_product(left + first_output, stride, n, count, rows.codes, rows.scales, k, total);
+    else add_product<Transposed>(left + first_output, stride, n, count, rows, total);
   });
 }
 

@@ -10,7 +10,10 @@ constexpr int kByteOffset = 128;
 constexpr bool kNarrowSums = true;
 typedef uint16_t ByteSum __attribute__((vector_size(32)));
 QARL_INLINE ByteSum dot_bytes(ByteSum sum, U32 x, U32 w) {
-  return sum + (ByteSum)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+  sum += (ByteSum)_mm256_maddubs_epi16((__m256i)w, (__m256i)x);
+  // In an unrolled loop, GCC would put the additions off until the products no longer fit in registers.
+  asm volatile("" : "+x"(sum));
+  return sum;
 }
 QARL_INLINE I32 byte_total(ByteSum sum) { return (I32)_mm256_madd_epi16((__m256i)sum, _mm256_set1_epi16(1)); }
 

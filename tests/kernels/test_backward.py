@@ -10,10 +10,12 @@ from backends import NAMES, make, packed, same_bits, scheme_of, threads, uneven
 from qarl.kernels.cpu.products import IntegerBackward
 from qarl.kernels.protocol import LoraBuffers
 from qarl.quant import formats as quant
-from qarl.quant.formats import SCHEMES
+from qarl.quant.formats import INT8, SCHEMES
 
 every_scheme = pytest.mark.parametrize("scheme", SCHEMES)
 VOCAB_SIZE, WIDTH, TEMPERATURE = 20_011, 40, 0.7
+IN_BYTES = 0.03
+"""The error allowed to a weight's gradient from int8 inputs, for which the gradient is rounded to 8 bits."""
 
 
 @pytest.fixture(params=[name for name in NAMES if name not in ("reference", "triton")])
@@ -45,9 +47,10 @@ def exact_products(grad, x, weight, scheme):
 
 
 def assert_close(cpu, grad, x, weight, scheme, tolerance=0.002):
-    ours = products(cpu, grad, x, weight, scheme)
-    for product, exact in zip(ours, exact_products(grad, x, weight, scheme), strict=True):
-        assert error(product, exact) < tolerance
+    grad_x, grad_weight = products(cpu, grad, x, weight, scheme)
+    exact_x, exact_weight = exact_products(grad, x, weight, scheme)
+    assert error(grad_x, exact_x) < tolerance
+    assert error(grad_weight, exact_weight) < (IN_BYTES if scheme.activations is INT8 else tolerance)
 
 
 @every_scheme
@@ -61,6 +64,26 @@ def test_both_products_match_float64(cpu, scheme, m, n, k, group, dtype):
 def test_the_longest_sums_of_the_largest_integers_do_not_overflow(cpu, scheme):
     signs = torch.tensor([1.0, -1] * 4).expand(1024, 8).contiguous()
     assert_close(cpu, torch.ones(1024, 1024), signs.bfloat16(), signs, scheme_of(scheme, 8), 1e-3)
+
+
+@pytest.mark.parametrize("density", [0.03, 0.1, 0.3, 1.0])
+def test_no_sum_of_bytes_overflows_when_every_product_has_one_sign(cpu, density):
+    # Each output meets a few equal gradients in each chunk, alone or side by side, and the codes are the largest.
+    grad = (torch.rand(96, 500) < density) * torch.tensor([1.0, -1] * 250)
+    x = torch.tensor([1.0, -1] * 4).expand(96, 8).bfloat16().contiguous()
+    _, ours = products(cpu, grad, x, torch.ones(500, 8), SCHEMES["w8a8"])
+    _, exact = exact_products(grad, x, torch.ones(500, 8), SCHEMES["w8a8"])
+    # A code is at least 15, so rounding changes it by at most a thirtieth.
+    assert ((ours - exact).abs() <= exact.abs() / 30).all()
+
+
+def test_a_token_with_huge_inputs_costs_only_its_own_chunk_precision(cpu):
+    grad, x = torch.randn(640, 50), torch.randn(640, 16).bfloat16()
+    x[0] = 0
+    x[0, 0] = 1e5
+    _, ours = products(cpu, grad, x, torch.ones(50, 16), SCHEMES["w8a8"])
+    _, exact = exact_products(grad[32:], x[32:], torch.ones(50, 16), SCHEMES["w8a8"])
+    assert error(ours[:, 1:], exact[:, 1:]) < IN_BYTES
 
 
 @every_scheme
@@ -109,7 +132,7 @@ def test_lora_gradients_follow_from_the_weights_by_the_chain_rule(cpu, scheme):
     backward = IntegerBackward(cpu, cpu._native, packed(cpu, uneven(50, 24), scheme))
     backward.add_weight_gradient(grad, x, None, [(slice(20, 50), lora)])
     whole = grad[:, 20:].double().T @ rounded(x, scheme.inputs)
-    assert error(lora.a_grad, lora.b.double().T @ whole) < 0.005
+    assert error(lora.a_grad, lora.b.double().T @ whole) < (IN_BYTES if scheme.activations is INT8 else 0.005)
     assert error(lora.b_grad, whole @ lora.a.double().T) < 0.005
 
 

@@ -1,4 +1,4 @@
-"""The two products of a GEMM's backward, in 16-bit integers on the codes. csrc/gemm_gradient.cpp says how."""
+"""The two products of a GEMM's backward, in integers on the codes. csrc/gemm_gradient.cpp says how."""
 
 from collections.abc import Callable
 from types import ModuleType
