@@ -4,15 +4,16 @@ from itertools import pairwise
 
 import pytest
 import torch
-from backends import packed, same_bits, scheme_of, threads, uneven
+from backends import packed, same_bits, scheme_of, slow_if_interpreted, threads, uneven
 
 from qarl.quant import formats as quant
 from qarl.quant.formats import SCHEMES
 
 # N, K and the 4-bit group: odd sizes, a real one, and groups longer and shorter than a kernel's chunk.
-SHAPES = [(37, 72, 24), (130, 576, 64), (19, 256, 128), (5, 8, 8)]
-CASES = [(scheme, *shape) for scheme in SCHEMES for shape in SHAPES] + [
-    (s, 21, 43, None) for s in ("bf16", "w8a8", "fp8")
+CASES = [
+    *[(scheme, *shape) for scheme in SCHEMES for shape in [(37, 72, 24), (19, 256, 128), (5, 8, 8)]],
+    *[pytest.param(scheme, 130, 576, 64, marks=slow_if_interpreted) for scheme in SCHEMES],
+    *[(scheme, 21, 43, None) for scheme in ("bf16", "w8a8", "fp8")],
 ]
 cases = pytest.mark.parametrize(("scheme", "n", "k", "group"), CASES)
 
