@@ -4,22 +4,29 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 
-WINDOW = 4
-"""Steps in the running mean of the reward."""
+# Student's t for a 95% interval, by the number of seeds.
+_T_QUANTILES = {3: 4.303, 5: 2.776}
 
 
-def running_mean(values: Sequence[float]) -> list[float]:
-    """The mean of each full window, so the first belongs to step `WINDOW`."""
-    return [fmean(values[end - WINDOW : end]) for end in range(WINDOW, len(values) + 1)]
+def mean_and_margin(values: Sequence[float]) -> tuple[float, float]:
+    """The mean over seeds, and half of its 95% interval."""
+    return fmean(values), _T_QUANTILES[len(values)] * stdev(values) / math.sqrt(len(values))
 
 
-def time_to(target: float, rewards: Sequence[float], seconds: Sequence[float]) -> float | None:
-    """The time until the running mean first reaches `target`. None if it never does."""
-    steps = (step for step, mean in enumerate(running_mean(rewards), WINDOW) if mean >= target)
-    return next((sum(seconds[:step]) for step in steps), None)
+def start_of_collapse(rewards: Sequence[float], fall: float = 0.1) -> int | None:
+    """The point from which the reward stays `fall` below its best so far, if it ends under half of that best."""
+    for point in range(1, len(rewards)):
+        best = max(rewards[:point])
+        if max(rewards[point:]) <= best - fall and rewards[-1] < best / 2:
+            return point
+    return None
 
 
 def paired_gain(before: str, after: str) -> tuple[float, float]:
     """The change in accuracy, and half of its 95% interval over problems. Each text has a 0 or 1 for each problem."""
     changes = [int(new) - int(old) for old, new in zip(before, after, strict=True)]
     return fmean(changes), NormalDist().inv_cdf(0.975) * stdev(changes) / math.sqrt(len(changes))
+
+
+def rate_text(rate: float) -> str:
+    return f"{rate:.0e}".replace("e-0", "e-")

@@ -10,6 +10,8 @@ from typing import Any
 ROOT = Path(__file__).parent.parent
 RESULTS = ROOT / "experiments" / "results"
 WORK = ROOT / "build" / "experiments"
+MISSING = "not run"
+"""What a table says in place of a result."""
 
 Result = dict[str, Any]
 Job = tuple[str, Callable[[], Result]]

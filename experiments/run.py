@@ -1,17 +1,19 @@
 """Run whatever experiments/results/ still lacks. Then print every table, and write those of docs/results.md.
 
-The comparison's times are CPU seconds of one thread, so set OMP_NUM_THREADS=1. word-problems ran on two threads, and
-needs QARL_DATA.
+Several copies can share the work, best with OMP_NUM_THREADS=1. word-problems needs QARL_DATA.
 """
 
 import argparse
 import sys
 
 from experiments import band, comparison, low_bit, tables, word_problems
+from experiments.gap import real_model, runs
 from experiments.jobs import work_through
 from qarl import QarlError
 
 STUDIES = {
+    "gap": runs.plan,
+    "gap-real": real_model.plan,
     "comparison": comparison.plan,
     "band": band.plan,
     "low-bit": low_bit.plan,

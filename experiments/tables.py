@@ -6,12 +6,11 @@ from itertools import compress
 from statistics import fmean, stdev
 
 from experiments import band, comparison, low_bit, word_problems
-from experiments.analysis import paired_gain, time_to
-from experiments.jobs import ROOT, Result, result
+from experiments.analysis import paired_gain, rate_text
+from experiments.gap import report
+from experiments.jobs import MISSING, ROOT, Result, result
 
 PAGE = ROOT / "docs" / "results.md"
-TARGET = 0.2
-MISSING = "not run"
 ARMS = {
     "bf16-grpo": "bf16, GRPO",
     "rollout-grpo": "4-bit rollouts, GRPO",
@@ -43,10 +42,6 @@ def finals(arm: str) -> list[Result]:
     return [found for seed in comparison.SEEDS if (found := result(comparison.final_name(arm, seed)))]
 
 
-def rate_text(rate: float) -> str:
-    return f"{rate:g}".replace("e-0", "e-")
-
-
 def _search() -> Rows:
     yield ["arm", *(f"lr {rate_text(rate)}" for rate in comparison.RATES)]
     for arm, label in ARMS.items():
@@ -71,21 +66,6 @@ def _spread(values: Sequence[float]) -> str:
     if len(values) < 2:
         return f"{values[0]:.1f}" if values else MISSING
     return f"{fmean(values):.1f} ± {stdev(values):.1f} ({', '.join(f'{value:.0f}' for value in values)})"
-
-
-def _training() -> Rows:
-    yield ["arm", "mismatch, KL", "largest gap", "error tokens", "seconds a step", f"seconds to {TARGET:.0%}"]
-    for arm, label in ARMS.items():
-        if not (runs := finals(arm)):
-            yield [label, MISSING]
-            continue
-        errors = _mean(runs, "errors/repetition") + _mean(runs, "errors/garbled")
-        times = [time_to(TARGET, run["reward/mean"], run["time/cpu"]) for run in runs]
-        yield [
-            *(label, f"{_mean(runs, 'mismatch/kl'):.2g}", f"{max(_every(runs, 'mismatch/max_abs')):.1f}"),
-            *(f"{errors:.2%}", f"{_mean(runs, 'time/cpu'):.1f}"),
-            ", ".join("never" if each is None else f"{each:.0f}" for each in times),
-        ]
 
 
 def _every(runs: Sequence[Result], key: str) -> list[float]:
@@ -177,9 +157,14 @@ def _gain(before: str, after: str) -> str:
 
 
 TABLES = {
+    "gap-headline": report.headline,
+    "gap-settings": report.settings,
+    "gap-updates": report.several_updates,
+    "gap-warnings": report.warnings,
+    "gap-real": report.real,
+    "gap-search": report.search,
     "search": _search,
     "test": _test,
-    "training": _training,
     "band-lengths": _band_lengths,
     "band-learning": _band_learning,
     "low-bit": _low_bit,

@@ -81,12 +81,6 @@ def test_the_share_dropped_is_what_the_loss_drops(width):
     assert 0.2 < band.dropped(ratios.tolist(), width) == pytest.approx(metrics["band/dropped"])
 
 
-def test_one_lucky_step_does_not_reach_a_target():
-    rewards, seconds = [0.7, 0, 0, 0, 0.4, 0.5, 0], [1, 2, 3, 4, 5, 6, 7]
-    assert analysis.time_to(0.2, rewards, seconds) == 21
-    assert analysis.time_to(0.3, rewards, seconds) is None
-
-
 def test_a_gain_is_as_uncertain_as_the_problems_that_changed():
     assert analysis.paired_gain("0101", "0101") == (0, 0)
     gain, half = analysis.paired_gain("0001", "1110")
