@@ -17,7 +17,7 @@ from qarl.model.packing import response_logprobs
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
-from qarl.quant.formats import SCHEMES
+from qarl.quant.formats import CACHE_FORMATS, SCHEMES
 from qarl.quant.settings import QuantSettings
 from qarl.sample.sampling import Sampling
 
@@ -85,7 +85,7 @@ def test_scheduling_threads_and_packing_change_no_bit(kernels, tiny_model, famil
     model, _ = build(tiny_model(family, tied_routers=True), kernels, kv_cache, scheme=scheme)
     with threads(2):
         plain, _ = sample(model, 36, 1.3)
-    seven_pages = 7.5 * sum(cache.nbytes for cache in model.new_caches(1)) / 2**30
+    seven_pages = 7.5 * model.config.bytes_per_page(CACHE_FORMATS[kv_cache]) / 2**30
     for count, settings in [(1, {"prefill_tokens": 5, "rollout_batch": 3}), (5, {"kv_cache_gib": seven_pages})]:
         with threads(count):
             rollouts, scheduler = sample(model, 36, 1.3, **settings)
