@@ -42,7 +42,9 @@ inline Block prepare_inputs(const uint8_t* codes, const bf16* scales, int64_t to
     I32 any_bits[4] = {};
     for_vectors(width, [&](int64_t c, int n) QARL_LAMBDA {
       U32 joined{};
-      for (int i = 0; i < count; i++) {
+      QARL_UNROLL
+      for (int i = 0; i < 4; i++) {
+        if (i >= count) break;
         I32 code = widen(read<I8>(codes + (first + i) * width + c, n)) & 0xFF;
         any_bits[i] |= code;
         joined |= (U32)code << 8 * i;
@@ -101,19 +103,22 @@ void round_strip(const T* gradient, int64_t stride, int64_t rows, const Block& b
   }
 }
 
-__attribute__((noinline)) inline void multiply_tile(const Chunk* strip, int64_t chunks, int64_t row, const uint32_t* inputs,
+// With 32 registers, half a tile has room in them for its totals as well as its sums.
+constexpr int kRowsAtOnce = kLanes == 16 ? kTileRows / 2 : kTileRows;
+
+__attribute__((noinline)) inline void multiply_rows(const Chunk* strip, int64_t chunks, int64_t row, const uint32_t* inputs,
                                                     const Target& target) {
   target.prefetch();
-  F32 totals[kTileRows][kVectors];
+  F32 totals[kRowsAtOnce][kVectors];
   QARL_UNROLL
-  for (int r = 0; r < kTileRows; r++) {
+  for (int r = 0; r < kRowsAtOnce; r++) {
     QARL_UNROLL
     for (int v = 0; v < kVectors; v++) totals[r][v] = F32{};
   }
   for (const Chunk* chunk = strip; chunk < strip + chunks; chunk++) {
-    ByteSum sums[kTileRows][kVectors];
+    ByteSum sums[kRowsAtOnce][kVectors];
     QARL_UNROLL
-    for (int r = 0; r < kTileRows; r++) {
+    for (int r = 0; r < kRowsAtOnce; r++) {
       QARL_UNROLL
       for (int v = 0; v < kVectors; v++) sums[r][v] = (ByteSum)splat(chunk->starts[row + r]);
     }
@@ -123,20 +128,26 @@ __attribute__((noinline)) inline void multiply_tile(const Chunk* strip, int64_t 
       QARL_UNROLL
       for (int v = 0; v < kVectors; v++) codes[v] = read<U32>(inputs + v * kLanes);
       QARL_UNROLL
-      for (int r = 0; r < kTileRows; r++) {
+      for (int r = 0; r < kRowsAtOnce; r++) {
         U32 gradient = splat(chunk->words[word][row + r]);
         QARL_UNROLL
         for (int v = 0; v < kVectors; v++) sums[r][v] = dot_bytes(sums[r][v], gradient, codes[v]);
       }
     }
     QARL_UNROLL
-    for (int r = 0; r < kTileRows; r++) {
+    for (int r = 0; r < kRowsAtOnce; r++) {
       F32 scale = splat(chunk->scales[row + r]);
       QARL_UNROLL
       for (int v = 0; v < kVectors; v++) totals[r][v] = fma(to_float(byte_total(sums[r][v])), scale, totals[r][v]);
     }
   }
-  for (int r = 0; r < target.rows; r++) target.add_row(r, totals[r], 1.f);
+  F32 results[kRowsAtOnce][kVectors];
+  QARL_UNROLL
+  for (int r = 0; r < kRowsAtOnce; r++) {
+    QARL_UNROLL
+    for (int v = 0; v < kVectors; v++) results[r][v] = totals[r][v];
+  }
+  for (int r = 0; r < target.rows; r++) target.add_row(r, results[r], 1.f);
 }
 
 template <class T>
@@ -151,8 +162,8 @@ void add_product(const T* gradient, int64_t stride, int64_t outputs, int64_t tok
       Chunk* strip = scratch.get<Chunk>(kBlockChunks);
       int64_t first = i * kStripRows, rows = std::min<int64_t>(kStripRows, outputs - first);
       round_strip(gradient + token * stride + first, stride, rows, block, strip);
-      for_tiles(out + first * width, rows, width, [&](int64_t row, int64_t column, const Target& target) {
-        multiply_tile(strip, block.chunks, row, block.panel(column), target);
+      for_tiles<kRowsAtOnce>(out + first * width, rows, width, [&](int64_t row, int64_t column, const Target& target) {
+        multiply_rows(strip, block.chunks, row, block.panel(column), target);
       });
     });
   }

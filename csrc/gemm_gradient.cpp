@@ -77,9 +77,11 @@ Block prepare_right(const Codes& right, int64_t terms) {
   parallel_for(pairs, right.width / 2, [&](int64_t pair) {
     thread_local Scratch scratch;
     float *low = scratch.get<float>(2 * padded), *high = low + padded;
-    std::fill(low, low + 2 * padded, 0.f);
+    const bool has_second = pairs + pair < terms;
+    std::fill(low + right.width, low + padded, 0.f);
+    std::fill(high + (has_second ? right.width : 0), high + padded, 0.f);
     Rounding first = read_row(right.from_row(pair), low);
-    Rounding second = pairs + pair < terms ? read_row(right.from_row(pairs + pair), high) : Rounding{};
+    Rounding second = has_second ? read_row(right.from_row(pairs + pair), high) : Rounding{};
     block.factors[pair] = first.factor;
     block.factors[pairs + pair] = second.factor;
     for (int64_t column = 0; column < padded; column += kTileColumns) {
@@ -111,6 +113,7 @@ struct Plain {
       F32 total{};
       values[block.terms] = 0;
       for_vectors(block.terms, [&](int64_t i, int n) QARL_LAMBDA {
+        __builtin_prefetch(left + (r + 2) * stride + i);
         F32 value = load(left + r * stride + i, n) * load(block.factors + i, n);
         top = larger_size(top, value);
         total += abs(value);
@@ -199,7 +202,7 @@ void add_product(const T* left, int64_t stride, int64_t rows, int64_t terms, con
       Strip& strip = *scratch.get<Strip>(1);
       int64_t row = i * kStripRows, count = std::min<int64_t>(kStripRows, rows - row);
       Layout::round(left + Layout::index(row, term, stride), stride, count, block, strip);
-      for_tiles(out + row * block.width, count, block.width, [&](int64_t r, int64_t column, const Target& target) {
+      for_tiles<kTileRows>(out + row * block.width, count, block.width, [&](int64_t r, int64_t column, const Target& target) {
         multiply_tile<Layout>(strip.words + r * kMostPairs, strip.scales + r, block.panel(column), block.pairs, target);
       });
     });

@@ -40,6 +40,15 @@ void deal_eights(T* values, int64_t size) {
   }
 }
 
+QARL_INLINE uint32_t sum_of(const int32_t* values, int64_t count) {
+  int64_t i = 0;
+  U32 sums{};
+  for (; i + kLanes <= count; i += kLanes) sums += read<U32>(values + i);
+  uint32_t total = lane_sum(sums);
+  for (; i < count; i++) total += values[i];
+  return total;
+}
+
 // Writes what each chunk's sum starts from: minus the weights' offset, times the sum of the chunk's codes.
 template <class Dot>
 void write_starts(const Gemm& g, uint32_t* row) {
@@ -55,8 +64,8 @@ void write_starts(const Gemm& g, uint32_t* row) {
   uint32_t* start = row + g.starts_at;
   for (int64_t group = 0; group < g.groups; group++) {
     for_chunks<Dot>(g.group_words, [&](int64_t words) QARL_LAMBDA {
-      uint32_t total = 0;
-      for (int64_t i = 0; i < words * Dot::kSteps; i++) total += *word_sums++;
+      uint32_t total = sum_of(word_sums, words * Dot::kSteps);
+      word_sums += words * Dot::kSteps;
       uint32_t low = int16_t(total), high = (total - low) >> 16;
       *start++ = kNarrowSums ? uint16_t(low * -Dot::kOffset) | high * -Dot::kOffset << 16 : total * -Dot::kOffset;
     });

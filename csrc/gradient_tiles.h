@@ -28,12 +28,12 @@ struct Target {
 };
 
 // Calls f(first row, first column, target) for each tile of a strip's result.
-template <class F>
+template <int Rows, class F>
 void for_tiles(float* out, int64_t rows, int64_t width, F f) {
   for (int64_t column = 0; column < width; column += kTileColumns) {
     int64_t columns = std::min<int64_t>(kTileColumns, width - column);
-    for (int64_t r = 0; r < rows; r += kTileRows)
-      f(r, column, Target{out + r * width + column, width, std::min<int64_t>(kTileRows, rows - r), columns});
+    for (int64_t r = 0; r < rows; r += Rows)
+      f(r, column, Target{out + r * width + column, width, std::min<int64_t>(Rows, rows - r), columns});
   }
 }
 
