@@ -224,7 +224,8 @@ def test_the_cpus_auto_backward_keeps_less_than_the_float_one_for_a_close_gradie
         del hidden
         results.append(gradients(model, masters, batch))
     assert kept[0] < (0.7 if scheme == "w8a8" else 0.9) * kept[1]
-    assert_close(*results, 0.01)
+    # From int8 inputs, the weights' gradient is multiplied in 8 bits.
+    assert_close(*results, 0.02 if scheme == "w8a8" else 0.01)
 
 
 def test_a_norms_weight_of_zero_still_has_its_gradient(tiny_model):

@@ -17,6 +17,7 @@ from training.runs import HELD_OUT, PROBLEMS, SHORT, metrics, responses, reward
 import qarl
 from qarl.distributed.ranks import Ranks
 from qarl.export.folder import export
+from qarl.kernels.select import select_kernels
 from qarl.model.folder import ModelFolder
 from qarl.model.packing import own_share
 from qarl.records import Rollout
@@ -137,8 +138,10 @@ def test_muon_moves_sharded_matrices_as_it_moves_whole_ones(trained, name):
     folder = ModelFolder(run["model"])
     start = {f"masters.{name}.weight": folder.value(f"{name}.weight") for name in folder.config.projections}
     ours, theirs = ({key: state(out, 1)[key] for key in start} for out in (together, alone))
-    # Orthogonalizing magnifies rounding in the directions that the gradient lacks.
-    assert_close(ours, theirs, 0.25, start)
+    # Orthogonalizing magnifies rounding in the directions that the gradient lacks, and more so in bf16.
+    # If one of the three ranks got the wrong rows, the error would be above 0.8.
+    in_bf16 = select_kernels().gradients.dtype is torch.bfloat16
+    assert_close(ours, theirs, 0.7 if in_bf16 else 0.25, start)
 
 
 @each_case

@@ -16,6 +16,7 @@ from qarl.model.masters import Masters
 from qarl.model.plan import make_plan
 from qarl.model.transformer import Transformer
 from qarl.model.weights import Weights
+from qarl.quant.formats import BF16
 from qarl.quant.settings import QuantSettings
 from qarl.sample.replay import bucket
 from qarl.sample.sampling import Sampling
@@ -101,7 +102,7 @@ def test_replayed_steps_give_the_same_bits_and_each_bucket_is_recorded_once(tiny
 def test_padding_spoils_no_page_when_free_memory_is_short(tiny_model):
     model, _ = build(tiny_model(), kernels := Replaying())
     plain, _ = generate(model, cuda_graphs=False)
-    kernels.free = 12 * sum(cache.nbytes for cache in model.new_caches(1))
+    kernels.free = 12 * model.config.bytes_per_page(BF16)
     rollouts, scheduler = generate(model, prefill_tokens=7)
     assert_same(rollouts, plain)
     assert scheduler.preemptions and kernels.replays and 6 < kernels.caches[-1][1] < 12

@@ -97,7 +97,8 @@ def test_a_batch_dependent_kernel_trips_the_mismatch(tiny_model, tmp_path, monke
 
 
 def test_each_scheme_is_exact_and_gives_other_weights(tiny_model, tmp_path):
-    runs = [train(tiny_model(), tmp_path / scheme, scheme=scheme) for scheme in choices("scheme")]
+    always_trains = reward("every_other")
+    runs = [train(tiny_model(), tmp_path / name, scheme=name, reward=always_trains) for name in choices("scheme")]
     assert {row["mismatch/max_abs"] for run in runs for row in run.metrics} == {0}
     assert len(set(map(weights, runs))) == 5
 
@@ -115,13 +116,13 @@ def test_each_choice_reaches_the_update(often_ending, tmp_path, name):
 
 @pytest.mark.parametrize(("every", "expected"), [(0, [0, 5]), (2, [0, 2, 4, 5])])
 def test_evaluation_runs_first_last_and_when_due(tiny_model, tmp_path, every, expected):
-    evaluation = {"eval_data": HELD_OUT, "eval_every": every, "eval_samples": 2}
+    evaluation = {"eval_data": HELD_OUT, "eval_every": every, "eval_samples": 16}
     run = train(tiny_model(), tmp_path, steps=5, reward=reward("low_tokens"), lr=0.01, **evaluation)
     assert evaluated_steps(run) == expected
     assert "eval_temperature = 1.0" in (run.path / "config.toml").read_text()
 
     def mean_reward(model):
-        rollouts = qarl.load(model).generate([row["question"] for row in HELD_OUT], samples=2, max_new_tokens=6)
+        rollouts = qarl.load(model).generate([row["question"] for row in HELD_OUT], samples=16, max_new_tokens=6)
         return fmean(low_tokens([rollout.token_ids for rollout in rollouts]))
 
     # The first evaluation is of the untrained weights, and the last is of the final ones.

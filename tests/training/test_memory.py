@@ -25,7 +25,8 @@ def settings_with(**changes):
 
 
 def test_the_estimate_counts_the_pages_and_the_states_that_are_allocated(tiny_model):
-    model, _ = build(tiny_model("qwen3_5_text", linear_key_head_dim=32, linear_value_head_dim=32), CpuKernels())
+    unpadded = {"head_dim": 64, "linear_key_head_dim": 64, "linear_value_head_dim": 64}
+    model, _ = build(tiny_model("qwen3_5_text", **unpadded), CpuKernels())
     settings = settings_with(prompts_per_step=2, samples_per_prompt=3, max_new_tokens=32, kv_cache="bf16")
     # Two prompts of one page and six responses of two. Each has a state, and slot 0 is nobody's.
     allocated = sum(cache.nbytes for cache in model.new_caches(2 + 6 * 2, 1 + 2 + 6))

@@ -75,7 +75,8 @@ class SamplerSettings(Settings):
 class EngineSettings(Settings):
     kv_cache_gib: Annotated[float | None, Incidental] = Field(None, gt=0)
     """The most memory that the KV cache takes: by default 2 GiB on a CPU, and 80% of what is free on a GPU. Beyond it
-    responses wait their turn, and the samples do not change."""
+    responses wait their turn, and the samples do not change. A CPU pads values to whole vectors on top of this: a
+    sixth more for Phi-3's heads of 96 with AVX-512."""
     rollout_batch: Annotated[int, Incidental] = Field(256, gt=0)
     """The most responses that are decoded at once."""
     prefill_tokens: Annotated[int, Incidental] = Field(1024, gt=0)
