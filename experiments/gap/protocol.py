@@ -114,11 +114,12 @@ SEVERAL_UPDATES = Study(
     replace(_NORMALIZED, updates_per_step=4, steps=75), arms=("bf16", "uncorrected", "aligned", "tbpo", "wide-tbpo")
 )
 STUDIES = {
-    "the headline": HEADLINE,
+    "none": HEADLINE,
     "normalized advantages": Study(_NORMALIZED),
     "normalized, four updates a step": SEVERAL_UPDATES,
-    "responses of 10 tokens": Study(Setting(fillers=0)),
+    "responses of 10 tokens, and their own warm-up": Study(Setting(fillers=0)),
     "`w8a8`": Study(Setting(quantization="w8a8"), arms=("bf16", "uncorrected")),
-    "calibration": Study(Setting(quantization="calibrated")),
-    "searched scales": Study(Setting(quantization="search"), arms=("bf16", "uncorrected")),
+    "calibration on": Study(Setting(quantization="calibrated")),
+    "the default `--scale-rule`": Study(Setting(quantization="search")),
+    "another warm-up": Study(Setting(warm_up_seed=1)),
 }

@@ -1,4 +1,4 @@
-"""The headline's setting on SmolLM2-135M: raw rewards, long responses and plainly rounded `w4a16`.
+"""The setting with the largest gap, on SmolLM2-135M: raw rewards, long responses and uncalibrated `w4a16`.
 
 As with the small model, a supervised warm-up teaches the form of a response. Each arm has one run, at one rate that was
 not searched.
@@ -18,7 +18,8 @@ from experiments.gap.runs import block_means
 from experiments.jobs import WORK, Job, Result
 from experiments.measure import Row
 
-STEPS = 100
+STEPS = 240
+"""An hour of one AVX2 core."""
 PROMPT = {"system_prompt": "Be helpful."}
 REAL_ARMS = ("uncorrected", "aligned", "bf16")
 CURVES = {
@@ -51,7 +52,7 @@ def _trained(arm: str) -> Result:
         lr=1e-5,
         out=WORK / name_of(arm),
         **PROMPT,
-        **QUANTIZATIONS["bf16" if arm == "bf16" else HEADLINE.setting.quantization],
+        **QUANTIZATIONS["bf16" if arm == "bf16" else "search"],
         **ARMS[arm],
     )
     steps = [row for row in run.metrics if row["step"]]

@@ -39,7 +39,7 @@ def several_updates() -> Rows:
 
 
 def settings() -> Rows:
-    yield ["setting", "start", "bf16", "aligned GRPO", "uncorrected, at bf16's rate", "at its own", "against bf16"]
+    yield ["change", "before RL", "bf16", "aligned GRPO", "uncorrected, bf16's lr", "its best lr", "that less bf16"]
     for label, study in STUDIES.items():
         start = result(study.setting.start_name)
         control, uncorrected = study.results("bf16"), study.results("uncorrected")
@@ -61,29 +61,34 @@ def search() -> Rows:
 
 
 def warnings() -> Rows:
-    """What was logged around each collapse, in every run of any setting that began well and collapsed."""
-    window = 10 // BLOCK
-    collapses = []
-    for run in _every_run():
+    """What the runs with a mismatch logged, in any setting and at any rate. A part of a run is `BLOCK` steps or all."""
+    steady, collapses = [], []
+    for run in _every_mismatched_run():
         point = start_of_collapse(run["reward"])
-        if point is not None and point >= 2 * window:
+        if point is None:
+            steady.append(run)
+        else:
             collapses.append((run, point))
-    yield [f"mean of {len(collapses)} runs", "reward", "malformed responses", "repeated tokens", "`mismatch/kl`"]
-    periods = {
-        "the first 10 steps": lambda point: slice(window),
-        "the 10 steps before the reward falls": lambda point: slice(point - window, point),
-        "the last 10 steps": lambda point: slice(-window, None),
+    parts = {
+        f"{len(collapses)} that collapse, before the fall": [_block(run, point - 1) for run, point in collapses],
+        "the same, as it begins": [_block(run, point) for run, point in collapses],
+        "the same, at the end": [_block(run, -1) for run, _ in collapses],
+        f"{len(steady)} that do not, throughout": steady,
     }
-    for label, period in periods.items():
-        parts = [{name: run[name][period(point)] for name in _SIGNS} for run, point in collapses]
-        yield [label, *(format(_mean(parts, name), form) if parts else MISSING for name, form in _SIGNS.items())]
+    yield ["runs with a mismatch", "reward", "malformed responses", "`mismatch/kl`"]
+    for label, runs in parts.items():
+        yield [label, *(format(_mean(runs, name), form) if runs else MISSING for name, form in _SIGNS.items())]
 
 
-_SIGNS = {"reward": ".0%", "malformed": ".0%", "repetition": ".1%", "kl": ".1g"}
+_SIGNS = {"reward": ".0%", "malformed": ".0%", "kl": ".1g"}
+
+
+def _block(run: Result, index: int) -> Result:
+    return {name: [run[name][index]] for name in _SIGNS}
 
 
 def real() -> Rows:
-    yield ["arm", "right, first 5 steps", "last 10", "`mismatch/kl`", "error tokens, first 5 steps", "last 10"]
+    yield ["arm", "right, first 5 steps", "last 10", "`mismatch/kl`", "with error tokens, first 5", "last 10"]
     first, last = slice(5 // BLOCK), slice(-10 // BLOCK, None)
     for arm in ("bf16", "uncorrected", "aligned"):
         if not (run := result(real_model.name_of(arm))):
@@ -94,11 +99,12 @@ def real() -> Rows:
         yield [LABELS[arm], *rewards, f"{_mean([run], 'kl'):.2g}", *errors]
 
 
-def _every_run() -> list[Result]:
+def _every_mismatched_run() -> list[Result]:
     names = set()
     for study in STUDIES.values():
         names.update(run.name for run in study.all_runs())
-    return [found for name in sorted(names) if (found := result(name))]
+    runs = [result(name) for name in sorted(names)]
+    return [run for run in runs if run and run["largest_mismatch"]]
 
 
 def _arm_cells(study: Study, arm: str) -> list[str]:
