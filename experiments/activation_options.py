@@ -3,6 +3,9 @@
     QARL_DATA=FOLDER python -m experiments.activation_options MODEL
 
 Rounding is simulated in transformers, for a dense model, on the plain GSM8K text of experiments/calibration.py.
+
+Where smoothing gives a KL of 0.0060, a scale for each 64 activations gave 0.0035, and a Hadamard rotation 0.0014. qarl
+has neither: each needs new kernels for every backend, and exports would lose their standard formats.
 """
 
 import sys

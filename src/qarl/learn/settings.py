@@ -16,8 +16,8 @@ class UpdateSettings(Settings):
     learner: Literal["aligned", "bf16"] = "aligned"
     """The learner's forward: the sampler's own low-bit arithmetic, or bf16 as in the paper's baseline."""
     backward: BackwardName = "auto"
-    """auto takes the fastest products that learn as well, and learns from equal responses once. float multiplies
-    dequantized weights, response by response."""
+    """auto takes the fastest products that keep the gradient close, and learns from equal responses once. float
+    multiplies dequantized weights, response by response."""
     micro_batch_tokens: Annotated[int, Incidental] = Field(1280, gt=0)
     """Tokens in one forward and backward. It bounds memory, and changes the result only by rounding."""
     recompute_activations: Annotated[bool, Incidental] = False
