@@ -4,8 +4,15 @@ import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, stdev
 
+from experiments.jobs import Result
+
 # Student's t for a 95% interval, by the number of seeds.
 _T_QUANTILES = {3: 4.303, 5: 2.776}
+
+
+def curve_mean(runs: Sequence[Result], curve: str) -> float:
+    """Over all these runs, without the steps that did not measure it."""
+    return fmean(value for run in runs for value in run[curve] if value is not None)
 
 
 def mean_and_margin(values: Sequence[float]) -> tuple[float, float]:

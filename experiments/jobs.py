@@ -3,7 +3,7 @@
 import fcntl
 import json
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,8 @@ MISSING = "not run"
 """What a table says in place of a result."""
 
 Result = dict[str, Any]
+Rows = Iterator[list[str]]
+"""A table, with its heading first."""
 Job = tuple[str, Callable[[], Result]]
 Plan = Callable[[], Iterable[Job]]
 """The jobs that can run now. It is asked again after each, since a result can decide what comes next."""

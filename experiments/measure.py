@@ -1,8 +1,6 @@
 """Training and scoring, reduced to what is small enough to commit."""
 
-import json
 import shutil
-import time
 from collections.abc import Sequence
 from pathlib import Path
 from statistics import fmean
@@ -36,29 +34,17 @@ def discard(name: str) -> None:
 
 
 def train(name: str, recipe: str | None = None, **settings: Any) -> Result:
-    """Train, or go on with a run that was stopped. Gives each metric as a list by step, and leaves only the model.
-
-    `time/cpu` is this process's CPU time, which other jobs on the machine change far less than `time/step`. Step 1's
-    includes loading the model.
-    """
-    out, clock = WORK / name, time.process_time()
+    """Train, or go on with a run that was stopped. Gives each metric as a list by step, and leaves only the model."""
+    out = WORK / name
     if model_of(name).exists():
         discard(name)
-
-    def note_cpu_time(metrics: Row) -> None:
-        nonlocal clock
-        before, clock = clock, time.process_time()
-        with (out / "cpu.jsonl").open("a") as file:
-            print(json.dumps([metrics["step"], clock - before]), file=file)
-
-    run = qarl.train(recipe, out=out, callback=note_cpu_time, save_every=0, **settings)
+    run = qarl.train(recipe, out=out, save_every=0, **settings)
     shutil.rmtree(out / "checkpoints")
-    cpu = dict(map(json.loads, (out / "cpu.jsonl").read_text().splitlines()))
     steps = [row for row in run.metrics if row["step"]]
     curves = {key: [rounded(row[key]) for row in steps] for key in KEPT}
     evaluated = sorted({key for row in run.metrics for key in row if key.endswith("/accuracy")})
     scores = {key: [[row["step"], row[key]] for row in run.metrics if key in row] for key in evaluated}
-    return curves | {"time/cpu": [rounded(cpu[row["step"]]) for row in steps]} | scores
+    return curves | scores
 
 
 def score(policy: Any, rows: list[Row], samples: int, max_new_tokens: int) -> Result:

@@ -1,14 +1,14 @@
 """The studies' tables, from the committed results. In docs/results.md, one follows a comment `<!-- table: NAME -->`."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import compress
 from statistics import fmean, stdev
 
 from experiments import band, comparison, low_bit, word_problems
-from experiments.analysis import paired_gain, rate_text
+from experiments.analysis import curve_mean, paired_gain, rate_text
 from experiments.gap import report
-from experiments.jobs import MISSING, ROOT, Result, result
+from experiments.jobs import MISSING, ROOT, Result, Rows, result
 
 PAGE = ROOT / "docs" / "results.md"
 ARMS = {
@@ -24,8 +24,6 @@ MODELS = {
     "own-prompt": "untrained, with its own system prompt",
     "trained": "trained",
 }
-
-Rows = Iterator[list[str]]
 
 
 def markdown(name: str) -> str:
@@ -51,11 +49,13 @@ def _search() -> Rows:
 
 
 def _test() -> Rows:
-    yield ["arm", "seeds", "in bf16", "in `w4a16`"]
+    yield ["arm", "seeds", "in bf16", "in `w4a16`", "`mismatch/kl`"]
     untrained = result("comparison/untrained")
     yield ["untrained", "", *_accuracies([untrained] if untrained else [])]
     for arm, label in ARMS.items():
-        yield [label, str(len(finals(arm))), *_accuracies(finals(arm))]
+        runs = finals(arm)
+        mismatch = f"{curve_mean(runs, 'mismatch/kl'):.2g}" if runs else MISSING
+        yield [label, str(len(runs)), *_accuracies(runs), mismatch]
 
 
 def _accuracies(runs: Sequence[Result]) -> list[str]:
@@ -66,14 +66,6 @@ def _spread(values: Sequence[float]) -> str:
     if len(values) < 2:
         return f"{values[0]:.1f}" if values else MISSING
     return f"{fmean(values):.1f} ± {stdev(values):.1f} ({', '.join(f'{value:.0f}' for value in values)})"
-
-
-def _every(runs: Sequence[Result], key: str) -> list[float]:
-    return [value for run in runs for value in run[key] if value is not None]
-
-
-def _mean(runs: Sequence[Result], key: str) -> float:
-    return fmean(_every(runs, key))
 
 
 def _band_lengths() -> Rows:
@@ -94,7 +86,7 @@ def _band_learning() -> Rows:
     yield ["band", "seeds", "dropped in the second update", "in bf16", "in `w4a16`"]
     wider = [found for seed in comparison.SEEDS if (found := result(band.wider_name(seed)))]
     for label, runs in (("the paper's", finals("aligned-tbpo")), (f"{band.WIDER} times as wide", wider)):
-        dropped = f"{_mean(runs, 'band/dropped_later'):.0%}" if runs else MISSING
+        dropped = f"{curve_mean(runs, 'band/dropped_later'):.0%}" if runs else MISSING
         yield [label, str(len(runs)), dropped, *_accuracies(runs)]
 
 

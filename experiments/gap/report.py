@@ -1,13 +1,13 @@
 """The comparison's tables. Accuracies are in percent, and `±` is half of a 95% interval over seeds."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from statistics import fmean
 
-from experiments.analysis import mean_and_margin, rate_text, start_of_collapse
+from experiments.analysis import curve_mean, mean_and_margin, rate_text, start_of_collapse
 from experiments.gap import real_model
 from experiments.gap.protocol import HEADLINE, RATES, SEVERAL_UPDATES, STUDIES, Study
 from experiments.gap.runs import BLOCK
-from experiments.jobs import MISSING, Result, result
+from experiments.jobs import MISSING, Result, Rows, result
 
 LABELS = {
     "bf16": "bf16",
@@ -19,14 +19,12 @@ LABELS = {
     "wide-tbpo": "aligned TBPO, wide band",
 }
 
-Rows = Iterator[list[str]]
-
 
 def headline() -> Rows:
     yield ["arm", "lr", "accuracy", "each seed", "against aligned GRPO", "`mismatch/kl`"]
     for arm in HEADLINE.arms:
         runs = HEADLINE.results(arm)
-        yield [*_arm_cells(HEADLINE, arm), f"{_mean(runs, 'kl'):.1g}"] if runs else [LABELS[arm], MISSING]
+        yield [*_arm_cells(HEADLINE, arm), f"{curve_mean(runs, 'kl'):.1g}"] if runs else [LABELS[arm], MISSING]
 
 
 def several_updates() -> Rows:
@@ -35,7 +33,7 @@ def several_updates() -> Rows:
         if not (runs := SEVERAL_UPDATES.results(arm)):
             yield [LABELS[arm], MISSING]
             continue
-        yield [*_arm_cells(SEVERAL_UPDATES, arm), f"{_mean(runs, 'dropped'):.0%}" if "tbpo" in arm else ""]
+        yield [*_arm_cells(SEVERAL_UPDATES, arm), f"{curve_mean(runs, 'dropped'):.0%}" if "tbpo" in arm else ""]
 
 
 def settings() -> Rows:
@@ -77,7 +75,7 @@ def warnings() -> Rows:
     }
     yield ["runs with a mismatch", "reward", "malformed responses", "`mismatch/kl`"]
     for label, runs in parts.items():
-        yield [label, *(format(_mean(runs, name), form) if runs else MISSING for name, form in _SIGNS.items())]
+        yield [label, *(format(curve_mean(runs, name), form) if runs else MISSING for name, form in _SIGNS.items())]
 
 
 _SIGNS = {"reward": ".0%", "malformed": ".0%", "kl": ".1g"}
@@ -96,7 +94,7 @@ def real() -> Rows:
             continue
         rewards = [f"{100 * fmean(run['reward'][part]):.0f}" for part in (first, last)]
         errors = [f"{fmean(run['repetition'][part]) + fmean(run['garbled'][part]):.1%}" for part in (first, last)]
-        yield [LABELS[arm], *rewards, f"{_mean([run], 'kl'):.2g}", *errors]
+        yield [LABELS[arm], *rewards, f"{curve_mean([run], 'kl'):.2g}", *errors]
 
 
 def _every_mismatched_run() -> list[Result]:
@@ -126,7 +124,3 @@ def _difference(runs: Sequence[Result], others: Sequence[Result]) -> str:
     differences = [100 * (run["test"] - other["test"]) for run, other in zip(runs, others, strict=True)]
     mean, margin = mean_and_margin(differences)
     return f"{mean:+z.0f} ± {margin:.0f}"
-
-
-def _mean(runs: Sequence[Result], curve: str) -> float:
-    return fmean(value for run in runs for value in run[curve] if value is not None)

@@ -1,22 +1,12 @@
 import json
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from experiments import analysis, jobs
 from experiments.gap import __main__ as headline
 from experiments.gap import model, protocol, real_task, runs, task
-
-
-@pytest.fixture
-def empty(tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs, "RESULTS", tmp_path / "results")
-    for module in (jobs, model):
-        monkeypatch.setattr(module, "WORK", tmp_path / "work")
 
 
 def test_no_problem_is_in_two_parts():

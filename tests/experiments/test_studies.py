@@ -1,24 +1,12 @@
 import fcntl
 import math
 import re
-import sys
-from pathlib import Path
 
 import pytest
 import torch
 
 import qarl
-
-sys.path.insert(0, str(Path(__file__).parents[2]))
-
 from experiments import analysis, band, comparison, jobs, measure, tables, word_problems
-
-
-@pytest.fixture
-def empty(tmp_path, monkeypatch):
-    monkeypatch.setattr(jobs, "RESULTS", tmp_path / "results")
-    for module in (jobs, measure):
-        monkeypatch.setattr(module, "WORK", tmp_path / "work")
 
 
 def finish(results):
